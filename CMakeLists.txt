@@ -1,0 +1,46 @@
+# Builds vlfast._C. It takes pointers and numpy arrays and does not link libtorch, so one build
+# serves every torch version.
+cmake_minimum_required(VERSION 3.24)
+project(vlfast LANGUAGES CXX)
+
+option(VLFAST_CUDA "Compile the CUDA kernels if nvcc is found" ON)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Files that end in .cu or _cuda.cpp need the CUDA toolkit; the rest build anywhere.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu csrc/*_cuda.cpp)
+list(FILTER host_sources EXCLUDE REGEX "_cuda\\.cpp$")
+
+pybind11_add_module(_C NO_EXTRAS ${host_sources})
+target_include_directories(_C PRIVATE csrc)
+target_link_libraries(_C PRIVATE Threads::Threads)
+target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno>)
+
+if(VLFAST_CUDA)
+  # "native" fails without a GPU. sm_80 code runs on every 8.x card; the PTX serves later ones.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+
+if(VLFAST_CUDA AND CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_sources(_C PRIVATE ${cuda_sources})
+  set_target_properties(_C PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES
+                                                       "${CMAKE_CUDA_ARCHITECTURES}")
+  target_compile_definitions(_C PRIVATE VLFAST_WITH_CUDA)
+  target_link_libraries(_C PRIVATE CUDA::cudart_static)
+else()
+  message(STATUS "vlfast: building without the CUDA kernels")
+endif()
+
+install(TARGETS _C LIBRARY DESTINATION vlfast)

@@ -1,0 +1,14 @@
+"""vlfast: a fast training engine for VisDial-BERT."""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+# A checkout shadows the installed package when Python starts in it, and has no compiled _C.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("metrics", "visdial"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The training loop, its optimiser and its run folder. It knows no method."""

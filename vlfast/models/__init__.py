@@ -1,0 +1,1 @@
+"""The one- and two-stream encoder, and its checkpoints."""

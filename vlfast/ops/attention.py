@@ -1,0 +1,57 @@
+"""Attention over packed rows: softmax(q·kᵀ/√d) over the keys that a plan allows, dropout, ·v."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from vlfast.ops.plan import AttentionPlan
+
+# Merged [rows, 3·width] as Q | K | V, or Q [query_rows, width] with K | V [key_rows, 2·width].
+Projection = Tensor | tuple[Tensor, Tensor]
+
+
+def attention(rows: Projection, plan: AttentionPlan, heads: int, dropout: float = 0.0) -> Tensor:
+    """Returns [query_rows, width]."""
+    return attention_reference(*split_projection(rows), plan, heads, dropout)
+
+
+def co_attention(
+    a: Projection,
+    b: Projection,
+    a_to_b: AttentionPlan,
+    b_to_a: AttentionPlan,
+    heads: int,
+    dropout: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Each stream's queries attend to the other's keys. Returns the rows of `a`, then of `b`."""
+    (a_query, *a_keys), (b_query, *b_keys) = split_projection(a), split_projection(b)
+    return (
+        attention_reference(a_query, b_keys[0], b_keys[1], a_to_b, heads, dropout),
+        attention_reference(b_query, a_keys[0], a_keys[1], b_to_a, heads, dropout),
+    )
+
+
+def split_projection(rows: Projection) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = (
+        rows.chunk(3, 1) if isinstance(rows, Tensor) else (rows[0], *rows[1].chunk(2, 1))
+    )
+    return query, key, value
+
+
+def attention_reference(
+    query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, heads: int, dropout: float = 0.0
+) -> Tensor:
+    """The definition, and the path wherever the kernel does not run."""
+    blocks = plan.padded(query.device)
+
+    def gather(rows: Tensor, index: Tensor) -> Tensor:  # [blocks, heads, length, head width]
+        return rows.index_select(0, index.flatten()).view(*index.shape, heads, -1).transpose(1, 2)
+
+    out = functional.scaled_dot_product_attention(
+        gather(query, blocks.queries),
+        gather(key, blocks.keys),
+        gather(value, blocks.keys),
+        attn_mask=blocks.mask,
+        dropout_p=dropout,
+    )
+    out = out.transpose(1, 2).reshape(-1, query.shape[1]).index_select(0, blocks.slots)
+    return out if blocks.filler is None else out.masked_fill(blocks.filler, 0)

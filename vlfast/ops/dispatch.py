@@ -1,0 +1,73 @@
+"""Chooses between an op's CUDA kernel and its plain PyTorch definition."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from vlfast.console import say_once
+from vlfast.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+extension: Any = importlib.import_module("vlfast._C")
+
+Kernels = Literal["auto", "fused", "stock"]
+
+# What "auto" switches on. A name joins once its tests have passed on a GPU.
+PASSED_ON_GPU: frozenset[str] = frozenset()
+
+# A global, not a context variable: autograd recomputes activations on threads of its own.
+_mode: Kernels = "auto"
+
+
+@contextmanager
+def kernels(mode: Kernels) -> Iterator[None]:
+    """Selects the GPU path. "fused" forbids the fallback, and "stock" always takes it."""
+    global _mode
+    before, _mode = _mode, mode
+    try:
+        yield
+    finally:
+        _mode = before
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
+    """Whether `op` runs on its CUDA kernel. `obstacle` is the reason, if any, why it cannot."""
+    if _mode == "stock" or not on_gpu(tensor):
+        return False
+    obstacle = _device_obstacle(tensor) or obstacle
+    if _mode == "fused":
+        if obstacle:
+            raise InputError(f"The {op} kernel cannot run: {obstacle}. Use --kernels auto.")
+        return True
+    if op not in PASSED_ON_GPU:
+        obstacle = obstacle or "its kernel has not been tested on a GPU (--kernels fused runs it)"
+    if obstacle:
+        say_once(f"{op} uses the slower stock path: {obstacle}.")
+    return not obstacle
+
+
+def launch(kernel: str, tensor: Tensor, *arguments: Any) -> None:
+    """Calls `kernel(*arguments, stream)` on the current stream of the tensor's device."""
+    import torch
+
+    with torch.cuda.device(tensor.device):
+        getattr(extension, kernel)(*arguments, torch.cuda.current_stream().cuda_stream)
+
+
+def _device_obstacle(tensor: Tensor) -> str | None:
+    import torch
+
+    if not extension.has_cuda:
+        return "vlfast was built without nvcc"
+    if torch.cuda.get_device_capability(tensor.device) < (8, 0):
+        return "it needs compute capability 8.0 or later"
+    return None

@@ -1,0 +1,94 @@
+"""The plan: which keys each packed query row attends to. One serves every layer of a batch."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+STOCK_TILE = 64  # query rows per block of the stock path, where rows have own ranges
+
+
+@dataclass(frozen=True)
+class PaddedBlocks:
+    """A plan as `scaled_dot_product_attention` takes it."""
+
+    queries: Tensor  # [blocks, longest query count] rows
+    keys: Tensor  # [blocks, longest key count] rows
+    mask: Tensor  # [blocks, 1, 1 or queries, keys], true where a query sees a key
+    slots: Tensor  # [query_rows], each row's place among the blocks' queries
+    filler: Tensor | None  # [query_rows, 1], true for rows in no run
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """Each run of query rows attends to one common key range, and each row also to its own.
+
+    Ranges are half-open. Runs ascend, and no two share a query or a key. A run with no queries
+    is filler; any other has at least one common key. A run's own ranges follow its common range
+    and, where not empty, never move backwards. Rows outside every run are filler and get zeros.
+    """
+
+    runs: NDArray[np.int32]  # [runs, 4]: query start, query end, key start, key end
+    own: NDArray[np.int32] | None  # [query_rows, 2]: key start, key end
+    query_rows: int
+    key_rows: int
+    _blocks: dict[torch.device, PaddedBlocks] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def build(
+        cls, runs: NDArray[np.int32], own: NDArray[np.int32] | None, query_rows: int, key_rows: int
+    ) -> "AttentionPlan":
+        return cls(runs, own, query_rows, key_rows)
+
+    def padded(self, device: torch.device) -> PaddedBlocks:
+        if device not in self._blocks:
+            self._blocks[device] = self._pad(device)
+        return self._blocks[device]
+
+    def _pad(self, device: torch.device) -> PaddedBlocks:
+        runs = self.runs[self.runs[:, 1] > self.runs[:, 0]].astype(np.int64)
+        if self.own is not None:  # short blocks, so that each spans few own ranges
+            runs = np.array(
+                [
+                    (first, min(first + STOCK_TILE, end), *common)
+                    for start, end, *common in runs.tolist()
+                    for first in range(start, end, STOCK_TILE)
+                ]
+            )
+        start, end, key_start, key_end = runs.T[:, :, None]
+        queries = start + np.arange((end - start).max())
+        real = queries < end
+        queries = np.minimum(queries, end - 1)
+        common = key_end - key_start
+
+        if self.own is None:
+            column = np.arange(common.max())
+            mask = (column < common)[:, None]
+            keys = np.minimum(key_start + column, key_end - 1)
+        else:
+            low, high = self.own[queries].transpose(2, 0, 1)
+            span_start = np.where(low < high, low, self.key_rows).min(1, keepdims=True)
+            span_end = np.where(low < high, high, 0).max(1, keepdims=True)
+            count = common + np.maximum(span_end - span_start, 0)
+            column = np.arange(count.max())
+            keys = column + np.where(column < common, key_start, span_start - common)
+            keys = np.where(column < count, keys, key_start)
+            owned = (keys[:, None] >= low[:, :, None]) & (keys[:, None] < high[:, :, None])
+            mask = (column < common)[:, None] | owned
+
+        slots = np.full(self.query_rows, -1)
+        slots[queries[real]] = np.flatnonzero(real)
+        filler = slots[:, None] < 0
+
+        def move(array: NDArray[np.generic]) -> Tensor:
+            return torch.from_numpy(array).to(device, non_blocking=True)
+
+        return PaddedBlocks(
+            move(queries),
+            move(keys),
+            move(mask[:, None]),
+            move(np.maximum(slots, 0)),
+            move(filler) if filler.any() else None,
+        )
