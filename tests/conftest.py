@@ -15,3 +15,30 @@ def real_data():
     if not folder:
         pytest.skip("VLFAST_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(params=["emulated", "cuda"])
+def kernel_device(request, monkeypatch):
+    """A device on which ops must run their CUDA kernels: the CPU under emulation, or a GPU."""
+    import torch
+
+    from vlfast.ops.dispatch import kernels
+
+    if request.param == "emulated":
+        import emulator
+
+        emulator.install(monkeypatch)
+    elif not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    with kernels("fused"):
+        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def nan_buffers():
+    """Makes `torch.empty` return NaN, so that whatever a kernel fails to write shows."""
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

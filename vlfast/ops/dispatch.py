@@ -11,6 +11,7 @@ from vlfast.console import say_once
 from vlfast.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 extension: Any = importlib.import_module("vlfast._C")
@@ -57,9 +58,29 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
 
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> None:
     """Calls `kernel(*arguments, stream)` on the current stream of the tensor's device."""
+    _enqueue(kernel, tensor.device, arguments)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def dropout_seed(tensor: Tensor, rate: float) -> Tensor | None:
+    """One call's seed, on the tensor's device, or None at rate 0.
+
+    It comes from torch's generator, so a replayed graph changes it and a checkpoint repeats it.
+    """
     import torch
 
-    with torch.cuda.device(tensor.device):
+    if not 0 <= rate < 1:
+        raise InputError(f"A dropout rate must be at least 0 and below 1, not {rate}.")
+    return torch.randint(2**62, (1,), device=tensor.device) if rate else None
+
+
+def _enqueue(kernel: str, device: torch.device, arguments: tuple[Any, ...]) -> None:
+    import torch
+
+    with torch.cuda.device(device):
         getattr(extension, kernel)(*arguments, torch.cuda.current_stream().cuda_stream)
 
 
