@@ -20,7 +20,8 @@ list(FILTER host_sources EXCLUDE REGEX "_cuda\\.cpp$")
 pybind11_add_module(_C NO_EXTRAS ${host_sources})
 target_include_directories(_C PRIVATE csrc)
 target_link_libraries(_C PRIVATE Threads::Threads)
-target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno>)
+target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno
+                                                            -fopenmp-simd>)
 
 if(VLFAST_CUDA)
   # "native" fails without a GPU. sm_80 code runs on every 8.x card; the PTX serves later ones.

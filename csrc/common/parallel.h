@@ -1,0 +1,53 @@
+// Runs a loop on several threads, each with the widest vectors that the processor has.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <future>
+#include <vector>
+
+// Only code that is inlined into the loop's body is compiled for the wider vectors.
+#define VLFAST_INLINE inline __attribute__((always_inline))
+
+namespace vlfast {
+
+#ifdef __x86_64__
+template <class Body>
+__attribute__((target("avx2,fma"), flatten)) void run_avx2(const Body& body, int64_t begin,
+                                                           int64_t end) {
+  body(begin, end);
+}
+#endif
+
+// Not target_clones, which needs glibc's ifunc and which clang refuses on templates.
+template <class Body>
+void run_vectorised(const Body& body, int64_t begin, int64_t end) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return run_avx2(body, begin, end);
+  }
+#endif
+  body(begin, end);
+}
+
+// Calls body(begin, end) on pieces of [0, count) that hold `grain` items, the last one fewer. The
+// pieces do not depend on `threads`, so neither do the results. A piece should take about 20 us.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, int threads, const Body& body) {
+  constexpr int64_t kPiecesPerThread = 8;  // fewer do not repay starting a thread
+  grain = std::max<int64_t>(grain, 1);
+  std::atomic<int64_t> next{0};
+  const auto work = [&] {
+    for (int64_t begin; (begin = next.fetch_add(grain)) < count;) {
+      run_vectorised(body, begin, std::min(begin + grain, count));
+    }
+  };
+  const int64_t workers = std::min<int64_t>(threads, count / grain / kPiecesPerThread);
+  std::vector<std::future<void>> others;
+  for (int64_t i = 1; i < workers; ++i) others.push_back(std::async(std::launch::async, work));
+  work();
+  for (auto& other : others) other.get();
+}
+
+}  // namespace vlfast
