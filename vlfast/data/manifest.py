@@ -1,0 +1,80 @@
+"""What a split holds. A folder is a complete split exactly when it has a manifest."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from vlfast.data.files import read_json
+from vlfast.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.safetensors"
+SHARD_AGAIN = "Copy the split again, or shard it again with --overwrite."
+
+
+def shard_name(shard: int) -> str:
+    return f"shard-{shard:06d}.tar"
+
+
+@dataclass(frozen=True)
+class Shard:
+    samples: int
+    size: int  # bytes
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """An array that every sample has. Only its first dimension varies."""
+
+    dtype: str
+    row_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    method: str
+    samples: int
+    items: dict[str, int]  # rows of each item table
+    tokenizer: str
+    vocabulary_hash: str
+    feature_source: str | None
+    details: dict[str, Any]  # the method's own
+    members: dict[str, Member]
+    index_sha256: str
+    shards: tuple[Shard, ...]
+
+    @property
+    def feature_width(self) -> int | None:
+        return self._width("features")
+
+    @property
+    def classes(self) -> int | None:
+        return self._width("classes")
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the content, the same wherever the split and its inputs were."""
+        content = asdict(self) | {"tokenizer": None}  # the name may be a path
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / MANIFEST
+        version = read_json(path, dict, SHARD_AGAIN).get("format_version")
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, but this vlfast reads version "
+                f"{FORMAT_VERSION}. Upgrade vlfast, or shard the data again with this one."
+            )
+        return read_json(path, cls, SHARD_AGAIN)
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode() + b"\n"
+
+    def _width(self, member: str) -> int | None:
+        return self.members[member].row_shape[-1] if member in self.members else None

@@ -1,0 +1,96 @@
+"""An image's detected regions, and the rows that the model reads for them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from vlfast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Regions:
+    features: ArrayLike  # [n, width]
+    boxes: ArrayLike  # [n, 4]: x1, y1, x2, y2 in pixels
+    width: float  # of the image, in pixels
+    height: float
+    classes: ArrayLike | None = None  # [n, classes], the detector's probabilities
+
+
+@dataclass(frozen=True)
+class RegionRows:
+    """Row 0 is IMG, which stands for the whole image."""
+
+    features: NDArray[np.float32]  # [1 + n, width]
+    boxes: NDArray[np.float32]  # [1 + n, 5]: corners and area, as fractions of the image's
+    classes: NDArray[np.float32] | None  # [1 + n, classes]
+
+
+def region_rows(regions: Regions) -> RegionRows:
+    features = _matrix("features", regions.features, None, None)
+    count = len(features)
+    boxes = _matrix("boxes", regions.boxes, count, 4)
+    size = _numbers("width and height", [regions.width, regions.height])
+    if size.shape != (2,) or size.min() <= 0:
+        raise InputError(
+            f"The image's size is {regions.width} by {regions.height}. Give it in pixels."
+        )
+
+    locations = np.empty((1 + count, 5), np.float32)
+    locations[0] = 0, 0, 1, 1, 1
+    locations[1:, :4] = boxes / size[[0, 1, 0, 1]]
+    locations[1:, 4] = (boxes[:, 2:] - boxes[:, :2]).prod(1) / size.prod()
+
+    classes = None
+    if regions.classes is not None:
+        classes = _matrix("classes", regions.classes, count, None)
+        classes = np.concatenate([np.eye(1, classes.shape[1], dtype=np.float32), classes])
+    return RegionRows(
+        np.concatenate([features.mean(0, keepdims=True), features]), locations, classes
+    )
+
+
+def half_precision(rows: RegionRows) -> dict[str, NDArray[Any]]:
+    """The rows as a shard's members."""
+    members: dict[str, NDArray[Any]] = {"boxes": rows.boxes}
+    for name, values in ("features", rows.features), ("classes", rows.classes):
+        if values is not None:
+            largest = max(values.max(), -values.min())
+            if largest > np.finfo(np.float16).max:
+                raise InputError(
+                    f"The regions' {name} reach {largest:.6g}, but shards store float16, which "
+                    "ends at 65504. Scale them down."
+                )
+            members[name] = values.astype(np.float16)
+    return members
+
+
+def _numbers(name: str, values: ArrayLike) -> NDArray[np.float32]:
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values, np.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The regions' {name} are not numbers in an array on the CPU: {error}"
+        ) from None
+    if not np.isfinite(array).all():
+        raise InputError(f"The regions' {name} hold NaN or infinity. Extract them again.")
+    return array
+
+
+def _matrix(
+    name: str, values: ArrayLike, rows: int | None, columns: int | None
+) -> NDArray[np.float32]:
+    array = _numbers(name, values)
+    if not (
+        array.ndim == 2
+        and array.size
+        and rows in (None, array.shape[0])
+        and columns in (None, array.shape[1])
+    ):
+        raise InputError(
+            f"The regions' {name} have shape {list(array.shape)}. Expected one row a region and "
+            f"at least one region: [{rows or 'regions'}, {columns or 'width'}]."
+        )
+    return array

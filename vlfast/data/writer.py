@@ -1,0 +1,198 @@
+"""Writes a split in a hidden folder, and gives that its name once it is complete."""
+
+import hashlib
+import io
+import os
+import re
+import shutil
+import tarfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from vlfast.data.manifest import (
+    FORMAT_VERSION,
+    INDEX,
+    MANIFEST,
+    Manifest,
+    Member,
+    Shard,
+    shard_name,
+)
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.errors import InputError
+
+SHARD_BYTES = 256 << 20  # a shard ends with the sample that takes it past this
+
+
+class _HashedFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"), 1 << 20)
+        self.hash = hashlib.sha256()
+
+    def write(self, content: Any) -> int:
+        self.hash.update(content)
+        return super().write(content)
+
+    def finish(self) -> str:
+        self.flush()
+        os.fsync(self.fileno())
+        self.close()
+        return self.hash.hexdigest()
+
+
+class SplitWriter:
+    """Takes samples through `add`, then `finish`. Get one from `write_split`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: _HashedFile | None = None
+        self._tar: Any = None
+        self._shards: list[Shard] = []
+        self._members: dict[str, Member] | None = None
+        self._shard_samples = 0
+        self._spans: dict[str, array[int]] = defaultdict(lambda: array("q"))
+
+    def add(self, key: str, record: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Stores `record` as KEY.json, and each array as KEY.NAME.npy."""
+        members = {name: Member(a.dtype.str, a.shape[1:]) for name, a in arrays.items()}
+        if self._members is None:
+            self._members = members
+        elif members != self._members:
+            raise ValueError(f"sample {key} has {members}, but earlier ones have {self._members}")
+        if self._file is None:
+            self._open_shard()
+
+        self._write(key, "json", msgspec.json.encode(record), None)
+        for name, values in arrays.items():
+            content = io.BytesIO()
+            np.lib.format.write_array(content, np.ascontiguousarray(values), allow_pickle=False)
+            self._write(key, name, content.getvalue(), values)
+        self._shard_samples += 1
+        if self._tar.tarstream.offset >= SHARD_BYTES:
+            self._close_shard()
+
+    def finish(
+        self,
+        method: str,
+        items: Mapping[str, Mapping[str, NDArray[Any]]],
+        tokenizer: Tokenizer,
+        feature_source: str | None,
+        details: dict[str, Any],
+    ) -> Manifest:
+        self._close_shard()
+        index = {
+            f"spans/{name}": np.asarray(spans).reshape(-1, 2) for name, spans in self._spans.items()
+        }
+        for table, columns in items.items():
+            for name, column in columns.items():
+                index[f"items/{table}/{name}"] = np.ascontiguousarray(column)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            method=method,
+            samples=sum(shard.samples for shard in self._shards),
+            items={table: len(columns["sample"]) for table, columns in items.items()},
+            tokenizer=tokenizer.name,
+            vocabulary_hash=tokenizer.vocabulary_hash,
+            feature_source=feature_source,
+            details=details,
+            members=self._members or {},
+            index_sha256=self._save(INDEX, safetensors.numpy.save(index)),
+            shards=tuple(self._shards),
+        )
+        self._save(MANIFEST, manifest.to_json())
+        return manifest
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.raw.close()  # drops what is buffered: the disk may be full
+
+    def _save(self, name: str, content: bytes) -> str:
+        with _HashedFile(self._folder / name) as file:
+            file.write(content)
+            return file.finish()
+
+    def _write(self, key: str, name: str, content: bytes, values: NDArray[Any] | None) -> None:
+        """Writes one member, and records where its bytes or its array's rows are."""
+        start = self._tar.tarstream.offset + tarfile.BLOCKSIZE  # after one USTAR header
+        if values is None:
+            self._spans[name].extend((start, len(content)))
+        else:
+            self._spans[name].extend((start + len(content) - values.nbytes, len(values)))
+            name += ".npy"
+        self._tar.write({"__key__": key, name: content})
+
+    def _open_shard(self) -> None:
+        import webdataset  # slow: it imports torch
+
+        class TarWriter(webdataset.TarWriter):  # type: ignore[misc]
+            @staticmethod
+            def tarmode(*_: object) -> str:
+                return "w"  # the default, "w|", copies what is left of a member for every 10 KB
+
+        self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
+        self._tar = TarWriter(self._file, encoder=False, mtime=0)
+        self._tar.tarstream.copybufsize = 1 << 20
+
+    def _close_shard(self) -> None:
+        if self._file is not None:
+            self._tar.close()
+            self._shards.append(Shard(self._shard_samples, self._file.tell(), self._file.finish()))
+            self._file, self._shard_samples = None, 0
+
+
+@contextmanager
+def write_split(data_dir: Path, name: str, overwrite: bool = False) -> Iterator[SplitWriter]:
+    """The split appears, or replaces the old one, only when the block ends without an error."""
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise InputError(f"{name!r} cannot name a split. Use a plain word such as train or val.")
+    folder, partial, old = (data_dir / f for f in (name, f".{name}.partial", f".{name}.old"))
+    data_dir.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(data_dir / f".{name}.lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another process is writing {folder}. Wait for it to end.") from None
+    with lock:
+        if old.exists() and not folder.exists():  # killed between the two renames below
+            old.rename(folder)
+        _check_replaceable(folder, overwrite)
+        for leftover in partial, old:
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir()
+        writer = SplitWriter(partial)
+        try:
+            yield writer
+            if not (partial / MANIFEST).exists():
+                raise RuntimeError("the writer was never finished")
+            if folder.exists():
+                folder.rename(old)
+            partial.rename(folder)
+            shutil.rmtree(old, ignore_errors=True)
+        except OSError as error:
+            raise InputError(f"Could not write {folder}, which is unchanged: {error}.") from error
+        finally:
+            writer.close()
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _check_replaceable(folder: Path, overwrite: bool) -> None:
+    if folder.is_symlink() or folder.is_file():
+        raise InputError(f"{folder} is a link or a file. Choose another --out or --split.")
+    names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    for name in names:
+        if name not in (MANIFEST, INDEX) and not re.fullmatch(r"shard-\d{6}\.tar", name):
+            raise InputError(
+                f"{folder} holds {name}, which is not part of a split and would be lost. "
+                "Move it, or choose another --out or --split."
+            )
+    if names and not overwrite:
+        raise InputError(f"{folder} already holds a split. Pass --overwrite to replace it.")

@@ -1,0 +1,49 @@
+"""Converts annotations and features into the indexed WebDataset shards that training reads."""
+
+from pathlib import Path
+
+import tyro
+
+from vlfast.console import run_command
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+
+
+def visdial(
+    dialogs: Path,
+    split: str,
+    out: Path,
+    dense: Path | None = None,
+    features: tuple[Path, ...] = (),
+    feature_source: str | None = None,
+    text_encoder: str = DEFAULT_TEXT_ENCODER,
+    overwrite: bool = False,
+) -> None:
+    """Shards one split of Visual Dialog.
+
+    Args:
+        dialogs: The split's JSON file, v1.0 or v0.9, plain or gzipped.
+        split: The name to store it under. Training reads train and val.
+        out: The data set's folder, which gets one subfolder a split.
+        dense: Dense relevance annotations, for NDCG and dense finetuning.
+        features: Bottom-up-attention TSV files. Without them the split holds text alone.
+        feature_source: A name for the detector that made the features, if not visual-genome.
+        text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
+        overwrite: Replace the split if it exists, once the new one is complete.
+    """
+    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.visdial.sharding import shard_visdial
+
+    tokenizer = Tokenizer.load(text_encoder)
+    shard_visdial(dialogs, out, split, tokenizer, dense, features, feature_source, overwrite)
+
+
+def main() -> None:
+    run_command(
+        lambda: tyro.extras.subcommand_cli_from_dict(
+            {"visdial": visdial}, description=__doc__, config=(tyro.conf.FlagCreatePairsOff,)
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""VisDial's files to a split: one sample an image, and one item a scored round.
+
+A sample's utterances are the caption, Q1, A1, ..., Qn, An, and then each scored round's options.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.console import progress, say
+from vlfast.data.features import ImageFeatures, Members
+from vlfast.data.sources import VISUAL_GENOME
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.writer import write_split
+from vlfast.errors import InputError
+from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
+from vlfast.visdial.options import build_options
+
+METHOD = "visdial"
+CHUNK = 16384  # rounds whose options are measured at a time
+
+
+def shard_visdial(
+    dialogs: Path,
+    out: Path,
+    split: str,
+    tokenizer: Tokenizer,
+    dense: Path | None = None,
+    features: Sequence[Path] = (),
+    feature_source: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes the split `out/split`. With no features it holds text alone."""
+    if feature_source and not features:
+        raise InputError("--feature-source describes --features. Give both or neither.")
+    with write_split(out, split, overwrite) as writer:
+        dense_rounds = read_dense(dense) if dense else None
+        given = read_dialogs(dialogs)
+        image_ids = given.image_ids.tolist()
+        images: Iterable[Members] = itertools.repeat({}, len(image_ids))
+        if features:
+            images = ImageFeatures(features, image_ids)
+        relevance: dict[int, NDArray[np.float32]] = {}  # by dialog
+        dense_positions = np.empty(0, np.int64)
+        if dense_rounds:
+            joined = join_dense(given, dense_rounds)
+            owners = given.scored_dialogs[joined.rows].tolist()
+            relevance = dict(zip(owners, joined.values, strict=True))
+            dense_positions = given.scored[joined.rows]
+        complete = build_options(given)
+        text = _Text(complete, tokenizer)
+
+        regions = np.zeros(len(image_ids), np.int32)
+        no_relevance = np.empty(0, np.float32)
+        with progress(f"Sharding {split}", len(image_ids), "dialogs") as advance:
+            for sample, image in enumerate(images):
+                arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
+                writer.add(f"{image_ids[sample]:012d}", text.record(sample), arrays | image)
+                regions[sample] = len(image.get("boxes", ()))
+                advance()
+
+        rounds = text.items()
+        rounds["dense"] = np.isin(complete.scored, dense_positions).astype(np.int32)
+        rounds["regions"] = regions[rounds["sample"]]
+        manifest = writer.finish(
+            METHOD,
+            {"rounds": rounds},
+            tokenizer,
+            (feature_source or VISUAL_GENOME) if features else None,
+            {"options": complete.option_count, "built_options": complete is not given},
+        )
+    kind = f"{manifest.feature_width}-wide features" if features else "text only"
+    say(
+        f"Wrote {out / split}: {len(image_ids):,} dialogs, {len(complete.scored):,} rounds of "
+        f"{complete.option_count} options, {len(relevance):,} dense rounds, {kind}."
+    )
+
+
+class _Text:
+    """The dialogs' utterances, as indices into a table of distinct strings tokenised once."""
+
+    def __init__(self, dialogs: Dialogs, tokenizer: Tokenizer) -> None:
+        self.dialogs = dialogs
+        table: dict[str, int] = {}
+        self.captions, questions, self.answers = (
+            np.array([table.setdefault(text, len(table)) for text in texts], np.int64)
+            for texts in (dialogs.captions, dialogs.questions, [*dialogs.answers, ""])
+        )
+        # [rounds, 2]; an unknown answer, -1, is the empty string added above.
+        self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
+        self.bounds = np.searchsorted(dialogs.scored, dialogs.starts)  # of scored rounds, by dialog
+        self.answer_texts = np.array(dialogs.answers, object)
+        ids, offsets = tokenizer.encode(list(table))
+        self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
+        self.firsts, self.lengths = offsets[:-1], np.diff(offsets)
+
+    def members(self, sample: int) -> Members:
+        start, end = self.dialogs.starts[sample : sample + 2]
+        options = self.dialogs.options[self.bounds[sample] : self.bounds[sample + 1]]
+        utterances = np.concatenate(
+            [self.captions[sample, None], self.turns[start:end], self.answers.take(options)], None
+        )
+        lengths = self.lengths[utterances]
+        offsets = np.zeros(len(utterances) + 1, np.int32)
+        np.cumsum(lengths, out=offsets[1:])
+        shifts = np.repeat(self.firsts[utterances] - offsets[:-1], lengths)
+        return {"tokens": self.ids[shifts + np.arange(len(shifts))], "offsets": offsets}
+
+    def record(self, sample: int) -> dict[str, Any]:
+        dialogs = self.dialogs
+        start, end = dialogs.starts[sample : sample + 2].tolist()
+        rounds: list[dict[str, Any]] = [
+            {
+                "round_id": round_id,
+                "question": dialogs.questions[question],
+                "answer": dialogs.answers[answer] if answer >= 0 else None,
+            }
+            for round_id, question, answer in zip(
+                dialogs.round_id[start:end].tolist(),
+                dialogs.question[start:end].tolist(),
+                dialogs.answer[start:end].tolist(),
+                strict=True,
+            )
+        ]
+        rows = slice(*self.bounds[sample : sample + 2])
+        options = self.answer_texts.take(dialogs.options[rows]).tolist()
+        for position, texts in zip(dialogs.scored[rows].tolist(), options, strict=True):
+            rounds[position - start]["options"] = texts
+        return {
+            "image_id": dialogs.image_ids.item(sample),
+            "caption": dialogs.captions[sample],
+            "dialog": rounds,
+        }
+
+    def items(self) -> dict[str, NDArray[Any]]:
+        dialogs, scored = self.dialogs, self.dialogs.scored
+        sample = dialogs.scored_dialogs
+        first = dialogs.starts[sample]
+        turn_lengths = self.lengths[self.turns]
+        before = np.concatenate([[0], np.cumsum(turn_lengths.sum(1) + 2)])  # with two SEPs
+        history = before[scored] - before[first]
+        longest, total = np.empty((2, len(scored)), np.int32)
+        answer_lengths = self.lengths[self.answers]
+        for start in range(0, len(scored), CHUNK):
+            rows = slice(start, start + CHUNK)
+            lengths = answer_lengths.take(dialogs.options[rows])
+            longest[rows], total[rows] = lengths.max(1), lengths.sum(1)
+        earlier_options = (np.arange(len(scored)) - self.bounds[sample]) * dialogs.option_count
+        columns = {
+            "sample": sample,
+            "round": scored - first,
+            "round_id": dialogs.scored_round_ids,
+            "first_option": 1 + 2 * np.diff(dialogs.starts)[sample] + earlier_options,
+            "gt_index": dialogs.gt_index,
+            # CLS caption SEP, the history, question SEP
+            "context_length": (
+                self.lengths[self.captions[sample]] + history + turn_lengths[scored, 0] + 3
+            ),
+            "answer_length": turn_lengths[scored, 1],
+            "longest_option": longest,
+            "option_tokens": total,
+        }
+        return {"image_id": dialogs.scored_image_ids} | {
+            name: column.astype(np.int32) for name, column in columns.items()
+        }
