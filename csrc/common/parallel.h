@@ -7,8 +7,7 @@
 #include <future>
 #include <vector>
 
-// Only code that is inlined into the loop's body is compiled for the wider vectors.
-#define VLFAST_INLINE inline __attribute__((always_inline))
+#include "common/inline.h"
 
 namespace vlfast {
 

@@ -1,11 +1,7 @@
 // The order of a round's options and the marks of special rounds, for the CPU and CUDA alike.
 #pragma once
 
-#ifdef __CUDACC__
-#define VLFAST_RANKING_FUNCTION __host__ __device__ __forceinline__
-#else
-#define VLFAST_RANKING_FUNCTION inline
-#endif
+#include "common/inline.h"
 
 namespace vlfast::ranking {
 
@@ -14,13 +10,13 @@ constexpr double kNoNdcg = -1.;  // in place of an NDCG where no option is relev
 
 // Whether option i, of score a, ranks ahead of option j, of score b. Ties go to the lower index.
 template <class T>
-VLFAST_RANKING_FUNCTION bool ahead(T a, int i, T b, int j) {
+VLFAST_INLINE bool ahead(T a, int i, T b, int j) {
   return (a > b) | ((a == b) & (i < j));
 }
 
 // The rank, from 1, of one option in a row without NaNs.
 template <class T>
-VLFAST_RANKING_FUNCTION int rank_of(const T* row, int options, int option) {
+VLFAST_INLINE int rank_of(const T* row, int options, int option) {
   const T score = row[option];
   int rank = 1;
   for (int i = 0; i < options; ++i) rank += ahead(row[i], i, score, option);
