@@ -130,6 +130,15 @@ inline std::map<void*, std::size_t> shared_limits;
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+
+// So few that a small test already loops in a grid sized to the card.
+inline cudaError_t cudaDeviceGetAttribute(int* count, cudaDeviceAttr, int) {
+  return *count = 10, cudaSuccess;
+}
+
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   if (bytes > 99 * 1024) return cudaErrorInvalidValue;
