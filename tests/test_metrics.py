@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 from vlfast.errors import InputError
 from vlfast.metrics import option_ranks, round_metrics, visdial_metrics
+from vlfast.ops import ranking
+from vlfast.ops.dispatch import kernels
 
 
 def sorted_ranks(row):
@@ -78,6 +80,35 @@ def test_counting_equals_sorting(options, dtype):
     for gains in (relevance, relevance.astype(np.float32)):
         expected = sorted_metrics(scores, gt_index, dense, gains)
         assert round_metrics(scores, gt_index, dense, gains) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("options", [1, 31, 32, 33, 100, 257])
+def test_kernels_equal_sorting(kernel_device, monkeypatch, options, dtype):
+    monkeypatch.setattr(ranking, "_threads", lambda: pytest.fail("ranked on the host"))
+    scores, *labels = random_rounds(options, np.float64)
+    scores[0] = 1 + np.arange(options) * 1e-12
+    scores = torch.tensor(scores.T.copy(), device=kernel_device, dtype=dtype, requires_grad=True).T
+    assert option_ranks(scores).tolist() == [sorted_ranks(row) for row in scores.tolist()]
+    expected = sorted_metrics(scores, *labels)
+    labels = [torch.tensor(array, device=kernel_device) for array in labels]
+    assert round_metrics(scores, *labels) == pytest.approx(expected, rel=1e-12)
+
+
+def test_kernels_on_the_golden_scores(kernel_device, case):
+    tensors = {key: torch.tensor(value, device=kernel_device) for key, value in case.items()}
+    assert visdial_metrics(**tensors) == pytest.approx(visdial_metrics(**case), rel=1e-12)
+    tensors["scores"][3, 4, 99] = torch.nan
+    for call in (lambda: visdial_metrics(**tensors), lambda: option_ranks(tensors["scores"])):
+        with pytest.raises(InputError, match=r"scores\[3, 4, 99\] is NaN"):
+            call()
+
+
+def test_scores_that_no_kernel_takes_move_to_the_host(kernel_device):
+    pair = torch.tensor([2**53, 2**53 + 1], device=kernel_device)
+    assert option_ranks(pair).tolist() == [2, 1]
+    with kernels("stock"):
+        assert option_ranks(pair.bfloat16()).tolist() == [1, 2]
 
 
 def test_threads_change_nothing(monkeypatch):
@@ -179,6 +210,7 @@ def test_a_bad_value_is_located(case, name, index, value, message):
         (round_metrics, ([[1, 2]], [0], [1], [[1, 0]]), r"dense_rounds\[0\] is 1"),
         (round_metrics, ([[1, 2]], [0], [False], [[1, 0]]), "not a mask"),
         (round_metrics, ([[1, 2]], [0], [0]), "both relevance and dense_rounds"),
+        (round_metrics, ([[np.nan]], [0]), r"scores\[0, 0\] is NaN"),
         (option_ranks, ([[1, 2], [3]],), "different lengths"),
         (option_ranks, ([[]],), "at least one option"),
         (option_ranks, (1.0,), "at least one option"),

@@ -106,7 +106,8 @@ def _metrics(
 
 
 def _scores(values: Values, axes: tuple[str, ...] | None = None) -> ranking.Scores:
-    scores = _ordered_floats(_array("scores", values))
+    on_device = ranking.kernel_scores(values) if _is_tensor(values) else None
+    scores = _ordered_floats(_array("scores", values)) if on_device is None else on_device
     if not scores.ndim or not scores.shape[-1] or (axes and scores.ndim != len(axes)):
         raise InputError(
             f"scores has shape {list(scores.shape)}. "

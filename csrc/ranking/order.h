@@ -1,6 +1,8 @@
 // The order of a round's options and the marks of special rounds, for the CPU and CUDA alike.
 #pragma once
 
+#include <math.h>
+
 #include "common/inline.h"
 
 namespace vlfast::ranking {
@@ -22,5 +24,7 @@ VLFAST_INLINE int rank_of(const T* row, int options, int option) {
   for (int i = 0; i < options; ++i) rank += ahead(row[i], i, score, option);
   return rank;
 }
+
+VLFAST_INLINE double discount(int rank) { return 1 / log2(rank + 1.); }
 
 }  // namespace vlfast::ranking

@@ -42,6 +42,16 @@ VLFAST_INLINE bool has_nan(const T* row, int options) {
   return nans;
 }
 
+// rank_of for any row. Without a tie or a NaN, which is usual, two comparisons a value settle it.
+template <class T>
+VLFAST_INLINE int checked_rank(const T* row, int options, int option) {
+  const T score = row[option];
+  int above = 0, below = 0;
+  for (int i = 0; i < options; ++i) above += row[i] > score, below += row[i] < score;
+  if (above + below == options - 1 && !std::isnan(score)) return above + 1;
+  return has_nan(row, options) ? kNoRank : rank_of(row, options, option);
+}
+
 // Ranks all of a row's values, and keeps its buffers from one row to the next.
 template <class T>
 class RowRanker {
@@ -66,10 +76,9 @@ class RowRanker {
 template <class T>
 void true_ranks(const T* scores, int64_t rounds, int options, const int64_t* truth, int32_t* ranks,
                 int threads) {
-  parallel_for(rounds, (1 << 17) / options, threads, [=](int64_t begin, int64_t end) {
+  parallel_for(rounds, (1 << 16) / options, threads, [=](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
-      const T* row = scores + r * options;
-      ranks[r] = has_nan(row, options) ? kNoRank : rank_of(row, options, int(truth[r]));
+      ranks[r] = checked_rank(scores + r * options, options, int(truth[r]));
     }
   });
 }
@@ -95,8 +104,8 @@ void option_ranks(const T* scores, int64_t rounds, int options, int32_t* ranks, 
 template <class T, class R>
 void ndcg(const T* scores, int options, const int64_t* rows, int64_t dense, const R* relevance,
           double* result, int threads) {
-  std::vector<double> discount(options + 1);
-  for (int rank = 1; rank <= options; ++rank) discount[rank] = 1 / std::log2(rank + 1.);
+  std::vector<double> discounts(options + 1);  // entry 0 is for ranks beyond K
+  for (int rank = 1; rank <= options; ++rank) discounts[rank] = discount(rank);
 
   parallel_for(dense, (1 << 19) / options / options, threads, [&](int64_t begin, int64_t end) {
     const int room = whole_lanes(options);
@@ -121,8 +130,8 @@ void ndcg(const T* scores, int options, const int64_t* rows, int64_t dense, cons
       for (int k = 0; k < count; ++k) {
         const bool tied = at_least[k] > above[k] + 1;
         const int rank = tied ? rank_of(row, options, relevant[k]) : above[k] + 1;
-        actual += gains[k] * discount[rank * (rank <= count)];
-        ideal += gains[k] * discount[best[k]];
+        actual += gains[k] * discounts[rank * (rank <= count)];
+        ideal += gains[k] * discounts[best[k]];
       }
       result[d] = count ? actual / ideal : kNoNdcg;
     }

@@ -1,34 +1,68 @@
 """Ranks and NDCG per round. `vlfast.metrics` checks the arguments and averages the results.
 
-Scores are contiguous [rounds, options] in float32 or float64. Indices are int64.
+Scores are contiguous [rounds, options] in float32 or float64: a numpy array for the C++ loops, or
+a tensor from `kernel_scores` for the CUDA kernels. Everything else is a numpy array.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.ops import dispatch
 
-Scores = NDArray[Any]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Scores = NDArray[Any] | Tensor
+
+
+def kernel_scores(scores: Any) -> Tensor | None:
+    """A tensor as the kernels take it, or None if it is to be ranked on the host."""
+    if not scores.is_floating_point() or not dispatch.use_kernel("ranking", scores):
+        return None
+    return (scores if scores.itemsize == 8 else scores.float()).detach().contiguous()
 
 
 def true_ranks(scores: Scores, truth: NDArray[np.int64]) -> NDArray[np.int32]:
     """The rank of option `truth[r]` in each round r, from 1; 0 where the round holds a NaN."""
-    return dispatch.extension.true_ranks(scores, truth, _threads())
+    if isinstance(scores, np.ndarray):
+        return dispatch.extension.true_ranks(scores, truth, _threads())
+    return _launch("ranks_cuda", scores, [truth], truth.shape, "int32")
 
 
 def option_ranks(scores: Scores) -> NDArray[np.int32]:
     """Every option's rank, from 1; a row of 0 where the round holds a NaN."""
-    return dispatch.extension.option_ranks(scores, _threads())
+    if isinstance(scores, np.ndarray):
+        return dispatch.extension.option_ranks(scores, _threads())
+    return _launch("ranks_cuda", scores, [None], scores.shape, "int32")
 
 
 def ndcg(scores: Scores, rows: NDArray[np.int64], relevance: NDArray[Any]) -> NDArray[np.float64]:
     """The NDCG of `scores[rows[d]]` against `relevance[d]`; -1 where no option is relevant."""
-    return dispatch.extension.ndcg(scores, rows, relevance, _threads())
+    if isinstance(scores, np.ndarray):
+        return dispatch.extension.ndcg(scores, rows, relevance, _threads())
+    return _launch("ndcg_cuda", scores, [rows, relevance.astype(np.float64)], rows.shape, "float64")
+
+
+def _launch(
+    kernel: str,
+    scores: Tensor,
+    arrays: list[NDArray[Any] | None],
+    shape: tuple[int, ...],
+    dtype: str,
+) -> NDArray[Any]:
+    """Copies `arrays` to the device, runs a warp per row of the result, and copies that back."""
+    import torch
+
+    inputs = [None if a is None else torch.tensor(a, device=scores.device) for a in arrays]
+    result = scores.new_empty(shape, dtype=getattr(torch, dtype))
+    table = (scores.data_ptr(), scores.dtype == torch.float64, shape[0], scores.shape[1])
+    dispatch.launch(kernel, scores, *table, *map(dispatch.address, (*inputs, result)))
+    return result.numpy(force=True)
 
 
 def _threads() -> int:
