@@ -1,7 +1,16 @@
 """The end of every block: LayerNorm(residual + dropout(x + bias))."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn import functional
+
+from vlfast.errors import InputError
+from vlfast.ops import dispatch
+
+MAX_WIDTH = 1024  # a row and its gradient sums must fit in one warp's registers
+_MAX_BLOCKS = 512  # of the backward kernel, each with a row of partial sums
 
 
 def add_norm(
@@ -13,8 +22,18 @@ def add_norm(
     eps: float,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`x`, `residual` [rows, width] and `bias` have the compute dtype; the rest at least float32."""
-    return add_norm_reference(x, bias, residual, gain, shift, eps, dropout)
+    """`x`, `residual` [rows, width] and `bias` have the compute dtype, the rest at least float32.
+
+    `x` must be a temporary, such as a matrix product: where no gradient is needed, the plain path
+    overwrites it.
+    """
+    tensors = (x, bias, residual, gain, shift)
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if dispatch.use_kernel("add_norm", x, _obstacle(*tensors)):
+        seed = dispatch.dropout_seed(x, dropout)
+        return torch.ops.vlfast.add_norm.default(*tensors, eps, dropout, seed, needs_grad)[0]
+    overwrite = not (needs_grad or x.requires_grad or x is residual)
+    return add_norm_reference(*tensors, eps, dropout, overwrite)
 
 
 def add_norm_reference(
@@ -25,6 +44,111 @@ def add_norm_reference(
     shift: Tensor,
     eps: float,
     dropout: float = 0.0,
+    overwrite: bool = False,
 ) -> Tensor:
-    total = functional.dropout(x + bias, dropout).add_(residual)
+    """On bf16 rows torch keeps the statistics in float32, but CUDA wants bf16 gain and shift."""
+    total = functional.dropout(x.add_(bias) if overwrite else x + bias, dropout).add_(residual)
     return functional.layer_norm(total, gain.shape, gain.to(x.dtype), shift.to(x.dtype), eps)
+
+
+def _obstacle(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> str | None:
+    if not x.dtype == bias.dtype == residual.dtype == torch.bfloat16:
+        return "it needs bfloat16 rows and bias"
+    if not gain.dtype == shift.dtype == torch.float32:
+        return "it needs float32 gain and shift"
+    if x.shape[-1] not in range(8, MAX_WIDTH + 1, 8):
+        return f"it needs a width that is a multiple of 8 up to {MAX_WIDTH}, not {x.shape[-1]}"
+    return None
+
+
+def _check(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> None:
+    if x.dim() != 2:
+        raise InputError(f"add_norm needs x as [rows, width], not {list(x.shape)}.")
+    for name, tensor in {"bias": bias, "residual": residual, "gain": gain, "shift": shift}.items():
+        shape = x.shape if name == "residual" else x.shape[1:]
+        if tensor.shape != shape or tensor.device != x.device:
+            raise InputError(
+                f"add_norm needs {name} as {list(shape)} on {x.device}, "
+                f"not {list(tensor.shape)} on {tensor.device}."
+            )
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if 16-byte accesses cannot read it."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _new_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and for the backward pass the rows before gain and shift and their 1 / std."""
+    rows, width = x.shape
+    saved = rows if arguments[-1] else 0
+    inverse_std = x.new_empty(saved, dtype=torch.float32)
+    return x.new_empty(rows, width), x.new_empty(saved, width), inverse_std
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *inputs, eps, rate, seed, save = arguments
+    _check(*inputs)
+    inputs = [_aligned(tensor) for tensor in inputs]
+    out, *saved = outputs = _new_outputs(*arguments)
+    addresses = map(dispatch.address, (*inputs, out, *(saved if save else (None, None))))
+    settings = (*out.shape, eps, rate, dispatch.address(seed))
+    dispatch.launch("add_norm_forward", out, *addresses, *settings)
+    return outputs
+
+
+def _new_grads(
+    out_grad: Tensor, normalised: Tensor, inverse_std: Tensor, gain: Tensor, rate: float, *_: Any
+) -> list[Tensor]:
+    """For bias, residual, gain and shift, and for x where dropout parts it from the residual."""
+    like = [normalised.new_empty(gain.shape), normalised.new_empty(normalised.shape)]
+    like += [gain.new_empty(gain.shape), gain.new_empty(gain.shape)]
+    return [*like, normalised.new_empty(normalised.shape)] if rate else like
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    *inputs, rate, seed = arguments
+    inputs = [_aligned(tensor) for tensor in inputs]
+    grads = _new_grads(*arguments)
+    rows, width = inputs[1].shape
+    partials = inputs[3].new_empty(min(rows, _MAX_BLOCKS), 3, width)
+    addresses = map(dispatch.address, (*inputs, grads[4] if rate else None, *grads[:4], partials))
+    settings = (len(partials), rows, width, rate, dispatch.address(seed))
+    dispatch.launch("add_norm_backward", partials, *addresses, *settings)
+    return grads
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _, _, _, gain, _, _, ctx.rate, seed, _ = inputs
+    ctx.save_for_backward(*output[1:], gain, seed)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, out_grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    if out_grad is None:
+        return (None,) * 9
+    *saved, seed = ctx.saved_tensors
+    grads = torch.ops.vlfast.add_norm_backward.default(out_grad, *saved, ctx.rate, seed)
+    return grads[4 if ctx.rate else 1], *grads[:4], None, None, None, None
+
+
+# Not torch.library.custom_op, whose wrappers cost more than these kernels take to run.
+_library = torch.library.Library("vlfast", "FRAGMENT")
+_library.define(
+    "add_norm(Tensor x, Tensor bias, Tensor residual, Tensor gain, Tensor shift, float eps, "
+    "float rate, Tensor? seed, bool save) -> (Tensor, Tensor, Tensor)"
+)
+_library.define(
+    "add_norm_backward(Tensor out_grad, Tensor normalised, Tensor inverse_std, Tensor gain, "
+    "float rate, Tensor? seed) -> Tensor[]"
+)
+_library.impl("add_norm", _forward, "CompositeExplicitAutograd")
+_library.impl("add_norm_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("vlfast::add_norm", _new_outputs, lib=_library)
+torch.library.register_fake("vlfast::add_norm_backward", _new_grads, lib=_library)
+torch.library.register_autograd(
+    "vlfast::add_norm", _differentiate, setup_context=_save, lib=_library
+)

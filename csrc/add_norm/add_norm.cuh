@@ -1,0 +1,22 @@
+// Matrices are contiguous bf16 [rows, width] and vectors [width], all 16-byte aligned. The width
+// is a multiple of 8, up to 1,024.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace vlfast::add_norm {
+
+// `bias` is bf16, `gain` and `shift` float32. `normalised` and `inverse_std` (float32 [rows]) are
+// written for the backward pass, and are both 0 if there will be none.
+void forward(Address x, Address bias, Address residual, Address gain, Address shift, Address out,
+             Address normalised, Address inverse_std, int64_t rows, int width, float eps,
+             double rate, Address seed, Stream stream);
+
+// Gradients have their tensors' types. Without dropout `x_grad` equals `residual_grad`, and may be
+// 0. `partials` is float32 scratch [max_blocks, 3, width].
+void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,
+              Address x_grad, Address bias_grad, Address residual_grad, Address gain_grad,
+              Address shift_grad, Address partials, int max_blocks, int64_t rows, int width,
+              double rate, Address seed, Stream stream);
+
+}  // namespace vlfast::add_norm

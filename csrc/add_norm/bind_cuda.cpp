@@ -1,0 +1,7 @@
+#include "add_norm/add_norm.cuh"
+#include "common/bindings.h"
+
+static const vlfast::Binding binding([](pybind11::module_& module) {
+  module.def("add_norm_forward", vlfast::add_norm::forward);
+  module.def("add_norm_backward", vlfast::add_norm::backward);
+});
