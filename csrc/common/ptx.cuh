@@ -35,9 +35,15 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
                : "memory");
 }
 
-// Waits for this thread's copies. Other threads see them after a barrier.
+// Makes a group, which may be empty, of this thread's copies since the last call.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's newest kPending groups. Others see them after a barrier.
+template <int kPending = 0>
 __device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Loads four 8×8 matrices. Lane 8i + r gives the address of row r of matrix i, and word i gets

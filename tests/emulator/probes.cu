@@ -14,6 +14,7 @@ enum Fault { kNone, kNoWait, kNoBarrier, kMisaligned, kOverrun, kLostLane, kLost
 __global__ void swap_sums(const bf16* values, float* sums, int fault) {
   bf16* staged = shared_memory<bf16>();
   copy_async(staged + 8 * threadIdx.x, values + 8 * threadIdx.x, true);
+  commit_copies();
   if (fault != kNoWait) wait_for_copies();
   if (fault == kLostWarp && threadIdx.x >= kWarpSize) return;
   if (fault != kNoBarrier) __syncthreads();

@@ -30,6 +30,7 @@ enum class State { kReady, kAtWarp, kAtBlock, kDone };
 struct Copy {
   void* target;
   const void* source;  // null for zeros
+  int age;             // commits since it was issued
 };
 
 struct Thread {
@@ -189,15 +190,20 @@ void copy_async(void* target, const void* global, bool real) {
   check_shared_chunk(target);
   if (reinterpret_cast<uintptr_t>(global) % 16) fail("a misaligned copy from global memory");
   std::memset(target, kPoison, 16);
-  current->copies.push_back({target, real ? global : nullptr});
+  current->copies.push_back({target, real ? global : nullptr, 0});
 }
 
-void wait_for_copies() {
+void commit_copies() {
+  for (Copy& copy : current->copies) ++copy.age;
+}
+
+void wait_for_copies(int pending_groups) {
   static constexpr char kZeros[16] = {};
-  for (const Copy& copy : current->copies) {
-    std::memcpy(copy.target, copy.source ? copy.source : kZeros, 16);
+  auto copy = current->copies.begin();
+  for (; copy != current->copies.end() && copy->age > pending_groups; ++copy) {
+    std::memcpy(copy->target, copy->source ? copy->source : kZeros, 16);
   }
-  current->copies.clear();
+  current->copies.erase(current->copies.begin(), copy);
 }
 
 }  // namespace emulator

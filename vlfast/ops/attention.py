@@ -3,6 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
+from vlfast.ops import attention_kernel
+from vlfast.ops.attention_kernel import Stream
 from vlfast.ops.plan import AttentionPlan
 
 # Merged [rows, 3·width] as Q | K | V, or Q [query_rows, width] with K | V [key_rows, 2·width].
@@ -11,6 +13,9 @@ Projection = Tensor | tuple[Tensor, Tensor]
 
 def attention(rows: Projection, plan: AttentionPlan, heads: int, dropout: float = 0.0) -> Tensor:
     """Returns [query_rows, width]."""
+    streams = [_stream(rows, plan)]
+    if attention_kernel.applies(streams, heads):
+        return attention_kernel.run(streams, heads, dropout)[0]
     return attention_reference(*split_projection(rows), plan, heads, dropout)
 
 
@@ -23,11 +28,19 @@ def co_attention(
     dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Each stream's queries attend to the other's keys. Returns the rows of `a`, then of `b`."""
+    streams = [_stream(a, a_to_b), _stream(b, b_to_a)]
+    if attention_kernel.applies(streams, heads):
+        a_out, b_out = attention_kernel.run(streams, heads, dropout)
+        return a_out, b_out
     (a_query, *a_keys), (b_query, *b_keys) = split_projection(a), split_projection(b)
     return (
         attention_reference(a_query, b_keys[0], b_keys[1], a_to_b, heads, dropout),
         attention_reference(b_query, a_keys[0], a_keys[1], b_to_a, heads, dropout),
     )
+
+
+def _stream(rows: Projection, plan: AttentionPlan) -> Stream:
+    return Stream(rows, None, plan) if isinstance(rows, Tensor) else Stream(*rows, plan)
 
 
 def split_projection(rows: Projection) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,6 +54,8 @@ def attention_reference(
     query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan, heads: int, dropout: float = 0.0
 ) -> Tensor:
     """The definition, and the path wherever the kernel does not run."""
+    if not (plan.runs[:, 1] > plan.runs[:, 0]).any():  # zeros that still have gradients
+        return (query[:0].sum() + key[:0].sum() + value[:0].sum()).repeat(query.shape)
     blocks = plan.padded(query.device)
 
     def gather(rows: Tensor, index: Tensor) -> Tensor:  # [blocks, heads, length, head width]

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.ops.dispatch import extension
+
 STOCK_TILE = 64  # query rows per block of the stock path, where rows have own ranges
 
 
@@ -28,19 +30,27 @@ class AttentionPlan:
     Ranges are half-open. Runs ascend, and no two share a query or a key. A run with no queries
     is filler; any other has at least one common key. A run's own ranges follow its common range
     and, where not empty, never move backwards. Rows outside every run are filler and get zeros.
+
+    The kernel reads only `work` and the integers. Those and the shape of `work` depend only on
+    (len(runs), query_rows, key_rows, own is None), so a captured graph can replay a new plan.
     """
 
     runs: NDArray[np.int32]  # [runs, 4]: query start, query end, key start, key end
     own: NDArray[np.int32] | None  # [query_rows, 2]: key start, key end
     query_rows: int
     key_rows: int
+    work: Tensor  # int32, laid out in csrc/attention/work.h
+    query_tiles: int
+    key_tiles: int
     _blocks: dict[torch.device, PaddedBlocks] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def build(
         cls, runs: NDArray[np.int32], own: NDArray[np.int32] | None, query_rows: int, key_rows: int
     ) -> "AttentionPlan":
-        return cls(runs, own, query_rows, key_rows)
+        """Raises ValueError if the ranges break the rules above. Releases the GIL."""
+        work, *tiles = extension.attention_work(runs, own, query_rows, key_rows)
+        return cls(runs, own, query_rows, key_rows, torch.from_numpy(work), *tiles)
 
     def padded(self, device: torch.device) -> PaddedBlocks:
         if device not in self._blocks:

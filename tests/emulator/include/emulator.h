@@ -29,6 +29,7 @@ void sync_warp(WarpOperation operation, void* operands);
 void* shared_memory();
 void check_shared_chunk(const void* address);  // 16 bytes, aligned and in bounds
 void copy_async(void* shared, const void* global, bool real);
-void wait_for_copies();
+void commit_copies();
+void wait_for_copies(int pending_groups);
 
 }  // namespace emulator

@@ -12,8 +12,13 @@ T* shared_memory() {
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
+using emulator::commit_copies;
 using emulator::copy_async;
-using emulator::wait_for_copies;
+
+template <int kPending = 0>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
 
 void load_matrices(uint32_t (&words)[4], const void* row);
 void load_matrices_transposed(uint32_t (&words)[4], const void* row);
