@@ -1,7 +1,6 @@
 // The attention kernels' arguments. One launch serves one direction or, for co-attention, two.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 #include "attention/work.h"
@@ -10,13 +9,15 @@
 
 namespace vlfast::attention {
 
-// Columns of a wider matrix. Every row starts on a 16-byte boundary.
+// Columns of a wider bf16 matrix. Every row starts on a 16-byte boundary.
 struct Matrix {
-  __nv_bfloat16* data;
-  int stride;
+  char* data;
+  uint32_t stride;  // in bytes, so that finding a row takes one instruction
 
-  __host__ __device__ Matrix from_column(int column) const { return {data + column, stride}; }
-  __host__ __device__ __nv_bfloat16* row(int index) const { return data + int64_t{index} * stride; }
+  __host__ __device__ Matrix from_column(int column) const { return {data + 2 * column, stride}; }
+  __host__ __device__ uint4* row(uint32_t index) const {
+    return reinterpret_cast<uint4*>(data + uint64_t{index} * stride);
+  }
 };
 
 // One side of a Work.

@@ -8,14 +8,14 @@
 namespace vlfast::attention {
 namespace {
 
-using Rows = std::pair<Address, int>;  // the first element, and the stride in elements
+using Rows = std::pair<Address, uint32_t>;  // the first element, and the stride in bytes
 
 // work, query_tiles, key_tiles, query_rows, Q, K | V, out or its gradient, log_sum
 using Inputs = std::tuple<Address, int, int, int, Rows, Rows, Rows, Address>;
 // the gradients of Q and K | V, then records
 using Gradients = std::tuple<Rows, Rows, Address>;
 
-Matrix matrix(Rows rows) { return {pointer<__nv_bfloat16>(rows.first), rows.second}; }
+Matrix matrix(Rows rows) { return {pointer<char>(rows.first), rows.second}; }
 
 Problem describe(const std::vector<Inputs>& inputs, int heads, int head_width, Dropout dropout) {
   if (inputs.size() > 2) throw py::value_error("attention: at most two directions");

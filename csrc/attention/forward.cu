@@ -48,10 +48,13 @@ __global__ void __launch_bounds__(kThreads, kWidth > 64 ? 3 : 4)
       if (!queries.needs(fragment)) continue;
       needed = true;
       q.dot(stage.rows[slot][0], scores[slot]);
-      for_each_score([&](int n, int i) {
-        if (!queries.pairs(fragment, n, i)) scores[slot][n][i] = -INFINITY;
-        highest[i / 2] = max(highest[i / 2], scores[slot][n][i]);
-      });
+      if (!fragment.pairs_with_all()) {
+        for_each_score([&](int n, int i) {
+          if (!queries.pairs(fragment, n, i)) scores[slot][n][i] = -INFINITY;
+        });
+      }
+      for_each_score(
+          [&](int n, int i) { highest[i / 2] = max(highest[i / 2], scores[slot][n][i]); });
     }
     if (!needed) return;
 

@@ -60,8 +60,9 @@ struct alignas(16) SharedRows {
   // Starts copying the first 16 of `rows`, which is not empty. Zeros make up for any missing.
   __device__ __forceinline__ void fetch(Matrix source, Range rows) {
     for_each_chunk([&](int row, int column) {
-      const bool real = rows.start + row < rows.end;
-      copy_async(&at[row][column], source.row(rows.start + (real ? row : 0)) + column, real);
+      const int index = rows.start + row;
+      copy_async(&at[row][column], source.from_column(column).row(min(index, rows.end - 1)),
+                 index < rows.end);
     });
   }
 };
@@ -133,7 +134,7 @@ struct Sums {
     __syncwarp();
     buffer.for_each_chunk([&](int row, int column) {
       if (rows.start + row >= rows.end) return;
-      *reinterpret_cast<uint4*>(target.row(rows.start + row) + column) =
+      *target.from_column(column).row(rows.start + row) =
           *reinterpret_cast<const uint4*>(&buffer.at[row][column]);
     });
   }
@@ -165,7 +166,7 @@ struct Block {
     if (!bits) return;
     SharedRows<kWidth>::for_each_chunk([&](int row, int column) {
       if (!(bits >> row & 1)) return;
-      *reinterpret_cast<uint4*>(target.row(index * kTileRows + first + row) + column) = uint4{};
+      *target.from_column(column).row(index * kTileRows + first + row) = uint4{};
     });
   }
 };
@@ -176,6 +177,9 @@ struct Fragment {
   bool own;
 
   __device__ __forceinline__ bool empty() const { return rows.start >= rows.end; }
+  __device__ __forceinline__ bool pairs_with_all() const {
+    return !own && rows.start + kFragmentRows <= rows.end;
+  }
   __device__ __forceinline__ int row(int n, int i) const {
     return rows.start + column_in_fragment(n, i);
   }

@@ -15,7 +15,7 @@ from vlfast.ops.plan import AttentionPlan
 
 HEAD_WIDTHS = (32, 64, 128)
 
-Rows = tuple[int, int]  # the first element's address, and the stride in elements
+Rows = tuple[int, int]  # the first element's address, and the stride in bytes
 
 
 class Stream(NamedTuple):
@@ -89,7 +89,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _rows(tensor: Tensor, column: int = 0) -> Rows:
-    return tensor.data_ptr() + 2 * column, tensor.stride(0)
+    return tensor.data_ptr() + 2 * column, 2 * tensor.stride(0)
 
 
 def _projections(inputs: Sequence[Any], stream: int) -> tuple[Rows, Rows]:
