@@ -12,7 +12,7 @@ import msgspec
 
 from vlfast.errors import InputError
 
-IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.jpe?g|\.png)?", re.IGNORECASE)
+IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.0|\.jpe?g|\.png)?", re.IGNORECASE)
 
 
 def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
@@ -29,9 +29,11 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {error}. {expected}".rstrip()) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        place = re.search(r"\(byte (\d+)\)", str(error))
+        near = f" near {content[max(int(place[1]) - 20, 0) :][:40]!r}" if place else ""
         raise InputError(
-            f"{path}: {error}. It must be one complete JSON value saved as UTF-8, and its name "
-            "must end in .gz if it is gzipped."
+            f"{path}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
+            "saved as UTF-8; if it is gzipped, its name must end in .gz."
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(

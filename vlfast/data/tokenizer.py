@@ -142,7 +142,7 @@ def _download(name: str) -> Path:
     try:
         with disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=files))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub lets some of its HTTP library's errors through
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{name} is not a folder, and could not be fetched from the Hugging Face hub. Check "

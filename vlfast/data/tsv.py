@@ -59,9 +59,6 @@ class BottomUpTsv:
     def __contains__(self, image_id: int) -> bool:
         return image_id in self._lines
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._lines)
-
     def where(self, image_id: int) -> str:
         return f"{self._lines[image_id]} (image {image_id})"
 
@@ -85,16 +82,14 @@ class BottomUpTsv:
             classes = []
         else:
             raise InputError(f"It has {len(fields)} columns, so it may be cut short. {LAYOUT}")
-        try:
-            size, rows = (float(width), float(height)), int(count)
-        except ValueError:
-            raise InputError(f"Its size and box count are not all numbers. {LAYOUT}") from None
+        rows = _whole_number("box count", count)
         if rows < 1:
             raise InputError(f"It has {rows} boxes. Every image needs at least one.")
         return Regions(
             _decode("features", features, rows),
             _decode("boxes", boxes, rows),
-            *size,
+            _whole_number("width", width),
+            _whole_number("height", height),
             _decode("class probabilities", classes[0], rows) if classes else None,
         )
 
@@ -145,6 +140,14 @@ def _fields(line: bytes) -> list[bytes]:
     while fields and not fields[-1]:
         fields.pop()
     return fields
+
+
+def _whole_number(name: str, field: bytes) -> int:
+    digits = field.removesuffix(b".0")
+    if not digits.isdigit() or len(digits) > 9:
+        shown = field[:20].decode(errors="replace")
+        raise InputError(f"Its {name} is {shown!r}, not a whole number. {LAYOUT}")
+    return int(digits)
 
 
 def _decode(name: str, field: bytes, rows: int) -> NDArray[np.float32]:

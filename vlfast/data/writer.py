@@ -1,5 +1,6 @@
 """Writes a split in a hidden folder, and gives that its name once it is complete."""
 
+import functools
 import hashlib
 import io
 import os
@@ -9,7 +10,8 @@ import tarfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,22 +34,61 @@ from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 
 SHARD_BYTES = 256 << 20  # a shard ends with the sample that takes it past this
+BLOCK_BYTES = 4 << 20
 
 
-class _HashedFile(io.BufferedWriter):
+class _HashedFile:
+    """Hashes and writes blocks on a second thread, while the caller makes the next."""
+
     def __init__(self, path: Path) -> None:
-        super().__init__(io.FileIO(path, "w"), 1 << 20)
-        self.hash = hashlib.sha256()
+        self._file = path.open("wb")
+        self._hash = hashlib.sha256()
+        self._thread = ThreadPoolExecutor(1)
+        self._storing: Future[None] | None = None
+        self._block: list[bytes] = []
+        self._size = self._stored = 0
 
-    def write(self, content: Any) -> int:
-        self.hash.update(content)
-        return super().write(content)
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, content: bytes) -> None:
+        self._block.append(content)
+        self._size += len(content)
+        if self._size - self._stored >= BLOCK_BYTES:
+            self._hand_over()
 
     def finish(self) -> str:
-        self.flush()
-        os.fsync(self.fileno())
+        """Syncs to disk, and returns the SHA-256."""
+        self._hand_over().result()
+        os.fsync(self._file.fileno())
         self.close()
-        return self.hash.hexdigest()
+        return self._hash.hexdigest()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        with suppress(OSError):  # only what failed to be written is still buffered
+            self._file.close()
+
+    def _hand_over(self) -> Future[None]:
+        if self._storing:
+            self._storing.result()
+        self._storing = self._thread.submit(self._store, b"".join(self._block))
+        self._block, self._stored = [], self._size
+        return self._storing
+
+    def _store(self, block: bytes) -> None:
+        self._hash.update(block)
+        self._file.write(block)
+        self._file.flush()
+
+
+@functools.lru_cache(maxsize=8192)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": dtype, "fortran_order": False, "shape": shape}
+    )
+    return header.getvalue()
 
 
 class SplitWriter:
@@ -72,11 +113,12 @@ class SplitWriter:
         if self._file is None:
             self._open_shard()
 
-        self._write(key, "json", msgspec.json.encode(record), None)
+        text = msgspec.json.encode(record)
+        self._spans["json"].extend((self._write(key, "json", text), len(text)))
         for name, values in arrays.items():
-            content = io.BytesIO()
-            np.lib.format.write_array(content, np.ascontiguousarray(values), allow_pickle=False)
-            self._write(key, name, content.getvalue(), values)
+            header = _npy_header(members[name].dtype, values.shape)
+            start = self._write(key, f"{name}.npy", header + values.tobytes())
+            self._spans[name].extend((start + len(header), len(values)))
         self._shard_samples += 1
         if self._tar.tarstream.offset >= SHARD_BYTES:
             self._close_shard()
@@ -114,22 +156,18 @@ class SplitWriter:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.raw.close()  # drops what is buffered: the disk may be full
+            self._file.close()
 
     def _save(self, name: str, content: bytes) -> str:
-        with _HashedFile(self._folder / name) as file:
+        with closing(_HashedFile(self._folder / name)) as file:
             file.write(content)
             return file.finish()
 
-    def _write(self, key: str, name: str, content: bytes, values: NDArray[Any] | None) -> None:
-        """Writes one member, and records where its bytes or its array's rows are."""
-        start = self._tar.tarstream.offset + tarfile.BLOCKSIZE  # after one USTAR header
-        if values is None:
-            self._spans[name].extend((start, len(content)))
-        else:
-            self._spans[name].extend((start + len(content) - values.nbytes, len(values)))
-            name += ".npy"
-        self._tar.write({"__key__": key, name: content})
+    def _write(self, key: str, extension: str, content: bytes) -> int:
+        """Returns the offset of the content in the shard."""
+        start = self._tar.tarstream.offset + tarfile.BLOCKSIZE
+        self._tar.write({"__key__": key, extension: content})
+        return start
 
     def _open_shard(self) -> None:
         import webdataset  # slow: it imports torch
@@ -141,7 +179,8 @@ class SplitWriter:
 
         self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
         self._tar = TarWriter(self._file, encoder=False, mtime=0)
-        self._tar.tarstream.copybufsize = 1 << 20
+        self._tar.tarstream.copybufsize = BLOCK_BYTES
+        self._tar.tarstream.format = tarfile.USTAR_FORMAT  # whose headers are always one block
 
     def _close_shard(self) -> None:
         if self._file is not None:
@@ -178,7 +217,7 @@ def write_split(data_dir: Path, name: str, overwrite: bool = False) -> Iterator[
             partial.rename(folder)
             shutil.rmtree(old, ignore_errors=True)
         except OSError as error:
-            raise InputError(f"Could not write {folder}, which is unchanged: {error}.") from error
+            raise InputError(f"Sharding stopped, and {folder} is unchanged: {error}") from error
         finally:
             writer.close()
             shutil.rmtree(partial, ignore_errors=True)

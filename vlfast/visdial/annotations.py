@@ -1,9 +1,11 @@
 """VisDial's dialog and dense-relevance files, checked and held as columns."""
 
+import struct
 from array import array
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -46,6 +48,11 @@ class Dialogs:
         return self.options.shape[1]
 
     @property
+    def scored_starts(self) -> NDArray[np.int64]:
+        """[dialogs + 1]: like `starts`, among the scored rounds."""
+        return np.searchsorted(self.scored, self.starts)
+
+    @property
     def scored_dialogs(self) -> NDArray[np.int64]:
         return np.searchsorted(self.starts, self.scored, "right") - 1
 
@@ -73,7 +80,7 @@ class Relevance:
 class _Round(msgspec.Struct):
     question: int
     answer: int | None = None
-    answer_options: list[int] | None = None
+    answer_options: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
     gt_index: int | None = None
 
 
@@ -198,8 +205,7 @@ class _Columns:
 
     def _true_option(self, turn: _Round, options: list[int]) -> int:
         answers = self.data.answers
-        for extreme in min(options), max(options):
-            _check_index("option", extreme, len(answers))
+        _check_index("option", max(options), len(answers))
         if turn.gt_index is not None:
             _check_index("gt_index", turn.gt_index, len(options))
             chosen = answers[options[turn.gt_index]]
@@ -223,7 +229,7 @@ class _Columns:
                 "Give every round the same number."
             )
         self.scored.append(len(self.question))
-        self.options.fromlist(options)
+        self.options.frombytes(struct.pack(f"{len(options)}i", *options))  # faster than fromlist
         self.gt_index.append(gt_index)
 
 
@@ -267,7 +273,7 @@ def join_dense(dialogs: Dialogs, dense: Dense) -> Relevance:
             f"in {dialogs.path}, and are left out: {listing(absent, 5)}."
         )
 
-    bounds = np.searchsorted(dialogs.scored, dialogs.starts)
+    bounds = dialogs.scored_starts
     round_ids = dialogs.scored_round_ids
     rows, values = [], []
     for image_id, dialog in places.items():

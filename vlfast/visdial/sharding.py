@@ -81,34 +81,33 @@ def shard_visdial(
 
 
 class _Text:
-    """The dialogs' utterances, as indices into a table of distinct strings tokenised once."""
+    """The dialogs' utterances, as spans of one array that holds each distinct string's pieces."""
 
     def __init__(self, dialogs: Dialogs, tokenizer: Tokenizer) -> None:
         self.dialogs = dialogs
         table: dict[str, int] = {}
-        self.captions, questions, self.answers = (
-            np.array([table.setdefault(text, len(table)) for text in texts], np.int64)
+        strings = [
+            [table.setdefault(text, len(table)) for text in texts]
             for texts in (dialogs.captions, dialogs.questions, [*dialogs.answers, ""])
-        )
-        # [rounds, 2]; an unknown answer, -1, is the empty string added above.
-        self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
-        self.bounds = np.searchsorted(dialogs.scored, dialogs.starts)  # of scored rounds, by dialog
-        self.answer_texts = np.array(dialogs.answers, object)
+        ]
         ids, offsets = tokenizer.encode(list(table))
         self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
-        self.firsts, self.lengths = offsets[:-1], np.diff(offsets)
+        spans = np.stack([offsets[:-1], np.diff(offsets)], 1)  # [strings, 2]: start, length
+        self.captions, questions, self.answers = (spans[indices] for indices in strings)
+        # [rounds, 2, 2]; an unknown answer, -1, is the empty string added above.
+        self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
+        self.bounds = dialogs.scored_starts
+        self.answer_texts = np.array(dialogs.answers, object)
 
     def members(self, sample: int) -> Members:
         start, end = self.dialogs.starts[sample : sample + 2]
         options = self.dialogs.options[self.bounds[sample] : self.bounds[sample + 1]]
-        utterances = np.concatenate(
-            [self.captions[sample, None], self.turns[start:end], self.answers.take(options)], None
-        )
-        lengths = self.lengths[utterances]
-        offsets = np.zeros(len(utterances) + 1, np.int32)
-        np.cumsum(lengths, out=offsets[1:])
-        shifts = np.repeat(self.firsts[utterances] - offsets[:-1], lengths)
-        return {"tokens": self.ids[shifts + np.arange(len(shifts))], "offsets": offsets}
+        spans = [self.captions[sample], self.turns[start:end], self.answers.take(options, 0)]
+        firsts, lengths = np.concatenate(spans, None, dtype=np.int64).reshape(-1, 2).T
+        ends = lengths.cumsum()
+        places = np.repeat(firsts + lengths - ends, lengths)
+        places += np.arange(len(places))
+        return {"tokens": self.ids.take(places), "offsets": np.append(0, ends).astype(np.int32)}
 
     def record(self, sample: int) -> dict[str, Any]:
         dialogs = self.dialogs
@@ -140,11 +139,11 @@ class _Text:
         dialogs, scored = self.dialogs, self.dialogs.scored
         sample = dialogs.scored_dialogs
         first = dialogs.starts[sample]
-        turn_lengths = self.lengths[self.turns]
+        turn_lengths = self.turns[:, :, 1]
         before = np.concatenate([[0], np.cumsum(turn_lengths.sum(1) + 2)])  # with two SEPs
         history = before[scored] - before[first]
         longest, total = np.empty((2, len(scored)), np.int32)
-        answer_lengths = self.lengths[self.answers]
+        answer_lengths = self.answers[:, 1].copy()
         for start in range(0, len(scored), CHUNK):
             rows = slice(start, start + CHUNK)
             lengths = answer_lengths.take(dialogs.options[rows])
@@ -157,9 +156,7 @@ class _Text:
             "first_option": 1 + 2 * np.diff(dialogs.starts)[sample] + earlier_options,
             "gt_index": dialogs.gt_index,
             # CLS caption SEP, the history, question SEP
-            "context_length": (
-                self.lengths[self.captions[sample]] + history + turn_lengths[scored, 0] + 3
-            ),
+            "context_length": self.captions[sample, 1] + history + turn_lengths[scored, 0] + 3,
             "answer_length": turn_lengths[scored, 1],
             "longest_option": longest,
             "option_tokens": total,
