@@ -1,0 +1,82 @@
+"""Small input files, written as their sources write them."""
+
+import base64
+import itertools
+import json
+
+import numpy as np
+
+from vlfast.data.regions import Regions
+from vlfast.data.tokenizer import Tokenizer
+
+WORDS = ["is", "it", "a", "cat", "dog", "red", "blue", "yes", "no", "two", "cafe", "##s", "[", "]"]
+VOCABULARY = {
+    piece: i for i, piece in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
+}
+
+
+def small_tokenizer():
+    return Tokenizer.from_vocabulary(VOCABULARY)
+
+
+def pieces(ids, offsets):
+    assert offsets[0] == 0 and offsets[-1] == len(ids)
+    ids = ids.tolist()
+    return [ids[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+    return path
+
+
+def small_dialogs():
+    """Images 11, 12 and 13, each with three rounds of four options."""
+    return {
+        "data": {
+            "questions": ["is it a cat", "is it red", "two dogs"],
+            "answers": ["yes", "no", "a blue café", ""],
+            "dialogs": [
+                {
+                    "image_id": image_id,
+                    "caption": "a red cat",
+                    "dialog": [
+                        {
+                            "question": i,
+                            "answer": i,
+                            "answer_options": [3, 2, 1, 0],
+                            "gt_index": 3 - i,
+                        }
+                        for i in range(3)
+                    ],
+                }
+                for image_id in (11, 12, 13)
+            ],
+        }
+    }
+
+
+def random_regions(seed, count=3, width=8, classes=None):
+    random = np.random.default_rng(seed)
+    return Regions(
+        random.random((count, width), np.float32),
+        np.sort(random.random((count, 4), np.float32) * 300),
+        640,
+        480,
+        random.random((count, classes), np.float32) if classes else None,
+    )
+
+
+def tsv_line(image_id, regions, lxmert=False):
+    def encode(values, dtype="<f4"):
+        return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
+
+    count = len(regions.boxes)
+    if lxmert:
+        labels = [encode(range(count), "<i8"), encode(np.ones(count))] * 2
+        fields = [image_id, regions.height, regions.width, *labels]
+    else:
+        fields = [image_id, regions.width, regions.height]
+    arrays = [regions.boxes, regions.features, regions.classes]
+    fields += [count, *(encode(values) for values in arrays if values is not None)]
+    return "\t".join(map(str, fields)) + "\n"

@@ -1,0 +1,187 @@
+import dataclasses
+import errno
+import hashlib
+import io
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from data_files import small_tokenizer
+
+from vlfast.data import reader, writer
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.writer import write_split
+from vlfast.errors import InputError
+
+SAMPLES = 30
+
+
+def arrays(sample, seed=0):
+    random = np.random.default_rng([seed, sample])
+    return {
+        "features": random.random((random.integers(1, 40), 24)).astype(np.float16),
+        "tokens": random.integers(100, size=(sample % 4, 2), dtype=np.int32)[:, 1],
+    }
+
+
+def fill(split, seed=0, tokenizer=None):
+    for sample in range(SAMPLES):
+        split.add(f"{sample:04d}", {"text": "é" * sample}, arrays(sample, seed))
+    items = {"pairs": {"sample": np.arange(2 * SAMPLES) // 2}}
+    split.finish("test", items, tokenizer or small_tokenizer(), "detector", {"options": 4})
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 16000)
+    monkeypatch.setattr(writer, "BLOCK_BYTES", 3000)
+    with write_split(tmp_path / "données", "train") as split:
+        fill(split)
+    return tmp_path / "données"
+
+
+def test_threads_read_back_every_member_through_few_files(data, monkeypatch):
+    monkeypatch.setattr(reader, "OPEN_FILES", 2)
+    split = Split(data, "train")
+    manifest = split.manifest
+    assert (manifest.method, manifest.samples, manifest.details) == ("test", 30, {"options": 4})
+    assert (manifest.feature_source, manifest.feature_width, manifest.classes) == (
+        "detector",
+        24,
+        None,
+    )
+    assert split.items["pairs"]["sample"].tolist() == [i // 2 for i in range(60)]
+    assert len(manifest.shards) > 5
+
+    def check(sample):
+        assert split.read_json(sample) == {"text": "é" * sample}
+        for name, expected in arrays(sample).items():
+            np.testing.assert_array_equal(split.read(sample, name), expected, strict=True)
+
+    before = len(list(Path("/dev/fd").iterdir()))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, np.random.default_rng(0).integers(SAMPLES, size=300)))
+    assert len(list(Path("/dev/fd").iterdir())) <= before + 2
+
+
+def test_stock_webdataset_reads_the_shards(data):
+    import webdataset
+
+    split = Split(data, "train")
+    paths = sorted(split.folder.glob("*.tar"))
+    checksums = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+    assert checksums == [shard.sha256 for shard in split.manifest.shards]
+    samples = list(webdataset.WebDataset(list(map(str, paths)), shardshuffle=False))
+    assert [int(sample["__key__"]) for sample in samples] == list(range(SAMPLES))
+    for number, sample in enumerate(samples):
+        assert sample["__url__"] == str(paths[split.sample_shards[number]])
+        assert json.loads(sample["json"]) == {"text": "é" * number}
+        for name, expected in arrays(number).items():
+            np.testing.assert_array_equal(np.load(io.BytesIO(sample[f"{name}.npy"])), expected)
+
+
+def test_fingerprint_follows_content_not_paths(data, tmp_path):
+    small_tokenizer().save(tmp_path / "tokenizer")
+    with write_split(tmp_path, "same") as split:
+        fill(split, tokenizer=Tokenizer.load(tmp_path / "tokenizer"))
+    with write_split(tmp_path, "other") as split:
+        fill(split, seed=1)
+    manifest = Split(data, "train").manifest
+    assert manifest.fingerprint == Split(tmp_path, "same").manifest.fingerprint
+    assert manifest.fingerprint != Split(tmp_path, "other").manifest.fingerprint
+    assert manifest.fingerprint != dataclasses.replace(manifest, feature_source="b").fingerprint
+
+
+def test_a_split_is_replaced_only_on_request_and_on_success(data):
+    before = Split(data, "train").manifest
+    with pytest.raises(InputError, match="--overwrite"), write_split(data, "train"):
+        pass
+    with pytest.raises(KeyboardInterrupt), write_split(data, "train", overwrite=True) as split:
+        split.add("0", {}, arrays(0))
+        raise KeyboardInterrupt
+    assert Split(data, "train").manifest == before
+    with write_split(data, "train", overwrite=True) as split:
+        fill(split, seed=1)
+    assert Split(data, "train").manifest != before
+    assert [path.name for path in data.iterdir() if path.is_dir()] == ["train"]
+
+
+def test_a_full_disk_leaves_no_split(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(InputError, match="No space left"), write_split(tmp_path, "val") as split:
+        fill(split)
+    assert not list(tmp_path.rglob("*.tar"))
+    assert not Split.exists(tmp_path, "val")
+
+
+def test_what_a_killed_conversion_leaves_is_recovered(data):
+    shutil.copytree(data / "train", data / ".train.partial")
+    (data / "train").rename(data / ".train.old")
+    with pytest.raises(InputError, match="has no splits"):
+        Split(data, "train")
+    with pytest.raises(InputError, match="--overwrite"), write_split(data, "train"):
+        pass
+    assert Split.exists(data, "train")
+    with write_split(data, "train", overwrite=True) as split:
+        fill(split)
+    assert [path.name for path in data.iterdir() if path.is_dir()] == ["train"]
+
+
+def test_other_files_and_other_writers_are_safe(data):
+    (data / "train" / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"holds notes\.txt"), write_split(data, "train", True):
+        pass
+    with pytest.raises(InputError, match="cannot name a split"), write_split(data, "../up"):
+        pass
+    with write_split(data, "val") as split:
+        with pytest.raises(InputError, match="Another process"), write_split(data, "val"):
+            pass
+        fill(split)
+    assert Split.exists(data, "val")
+
+
+def test_missing_splits(data):
+    with pytest.raises(InputError, match="no split 'val', only train"):
+        Split(data, "val")
+    with pytest.raises(InputError, match="is not a folder"):
+        Split(data / "absent", "val")
+    with pytest.raises(InputError, match="folder above"):
+        Split(data / "train", "train")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("shard-000001.tar", None, "is missing"),
+        ("shard-000001.tar", lambda content: content[:-1], "but its manifest says"),
+        ("index.safetensors", None, "missing or damaged"),
+        ("index.safetensors", lambda content: content[:-1] + b"\7", "missing or damaged"),
+        ("manifest.json", lambda content: content[:100], "truncated"),
+        ("manifest.json", lambda content: b'{"format_version": 2}', "format version 2"),
+        ("manifest.json", lambda content: b'{"format_version": 1}', "missing required field"),
+    ],
+)
+def test_damaged_splits(data, file, damage, message):
+    path = data / "train" / file
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(InputError, match=f"{file}.*{message}"):
+        Split(data, "train")
+
+
+def test_a_shard_cut_while_open(data):
+    split = Split(data, "train")
+    split.read(0, "features")
+    os.truncate(split.folder / "shard-000000.tar", 100)
+    with pytest.raises(InputError, match="ends within sample 0"):
+        split.read(0, "features")
