@@ -21,6 +21,13 @@ def say_once(message: str) -> None:
     say(message)
 
 
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(
+        f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
+    )
+
+
 class Advance(Protocol):
     def __call__(self, count: int = 1, note: str = "") -> None: ...
 

@@ -1,0 +1,41 @@
+// From rounds to the packed rows of both streams, with their masks.
+#pragma once
+
+#include "batch/round.h"
+
+namespace vlfast::batch {
+
+// Some of one round's options, and where its image lies in the batch's table of regions.
+struct Piece {
+  const Round* round;
+  int first_option, end_option;
+  int first_region, regions;  // counts the whole-image row; 0 without images
+};
+
+struct PackRules {
+  bool shared;
+  int cls, sep, mask;
+  double token_rate, region_rate;
+};
+
+// A group is rows that attend together: a sequence, or in shared mode a piece.
+struct Stream {
+  Ints groups;          // [groups, 5]: first row, end of the common rows, end, first kept, end kept
+  Ints kept;            // the rows that heads read
+  Ints pooled, masked;  // positions in `kept`
+  Ints labels;          // per masked row: the original token, or the region in the table
+};
+
+struct Packed {
+  Stream text, vision;
+  Ints tokens, segments, positions;
+  Ints own;            // shared mode: [text rows, 2], the row's option
+  Ints context_rows;   // shared mode: the text rows that regions see
+  Ints sources;        // per vision row: its region in the table
+  Ints option_images;  // per option: its vision group
+  Ints zeroed;         // regions in the table whose features are hidden
+};
+
+Packed pack(const std::vector<Piece>& pieces, const PackRules& rules);
+
+}  // namespace vlfast::batch

@@ -1,0 +1,86 @@
+"""Resolves a run's settings: the recipe, then the demo's, then a TOML file, then flags."""
+
+import argparse
+import difflib
+import tomllib
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tyro
+
+from vlfast.errors import InputError
+from vlfast.recipes import RECIPES, demo_recipe
+from vlfast.visdial.settings import VisDialRecipe
+
+PROGRAM = "python -m vlfast.train --recipe NAME [--config FILE.toml]"
+LENGTHS = {"steps", "epochs"}
+
+
+def parse_recipe(argv: Sequence[str]) -> tuple[str, VisDialRecipe]:
+    """The recipe's name and its resolved settings."""
+    first = argparse.ArgumentParser(PROGRAM, add_help=False, allow_abbrev=False)
+    first.add_argument("--recipe")
+    first.add_argument("--config", type=Path)
+    known, flags = first.parse_known_args(argv)
+    given = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
+    values = _read_toml(known.config) if known.config else {}
+    values.pop("format_version", None)
+    name = values.pop("recipe", None)
+    name = known.recipe or name
+    if name is None and {"-h", "--help"} & set(flags):
+        name = "visdial_base"
+    if not isinstance(name, str) or name not in RECIPES:
+        problem = f"There is no recipe {name!r}" if name else "Name a recipe"
+        raise InputError(f"{problem}: --recipe takes {', '.join(RECIPES)}.")
+
+    recipe = RECIPES[name]()
+    if not {"data", "help"} & (given | values.keys()):
+        recipe = demo_recipe(recipe)
+    if values:
+        recipe = _with_values(recipe, values, known.config)
+    if len(lengths := LENGTHS & given) == 1:  # the flag replaces the other way to give the length
+        flags = [f"--{(LENGTHS - lengths).pop()}=None", *flags]
+    description = f"Trains a recipe: {', '.join(RECIPES)}. The defaults shown are {name}'s."
+    recipe = tyro.cli(
+        type(recipe),
+        default=recipe,
+        args=flags,
+        prog=PROGRAM,
+        description=description,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
+    return name, recipe
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. It must be TOML, saved as UTF-8.") from None
+    return {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def _with_values(recipe: VisDialRecipe, values: dict[str, Any], path: Path) -> VisDialRecipe:
+    types = {field.name: field.type for field in fields(recipe)}
+    changes: dict[str, Any] = dict.fromkeys(LENGTHS) if LENGTHS & values.keys() else {}
+    for name, value in values.items():
+        if name not in types:
+            close = difflib.get_close_matches(name, types, 1)
+            hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
+            raise InputError(f"{path}: there is no setting {name!r}. {hint}")
+        try:
+            changes[name] = msgspec.convert(
+                None if value == "None" else value,  # TOML has no null
+                types[name],
+                strict=False,
+                dec_hook=lambda kind, text: kind(text),
+            )
+        except msgspec.ValidationError as error:
+            raise InputError(f"{path}: {name} = {value!r} is not valid. {error}.") from None
+    try:
+        return replace(recipe, **changes)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,42 @@
+"""Choosing a device, its precision and its memory budget."""
+
+import torch
+
+from vlfast.engine.settings import Precision
+from vlfast.errors import InputError
+
+CPU_ACTIVATION_BYTES = 4 << 30
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"The device must be cpu, cuda or cuda:N, not {name}.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise InputError(f"There is no device {name}: torch sees {count} GPUs. Use cpu.")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        precision = "bf16" if capable else "float32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What activations may take: this process's unused share of a GPU, or a fixed sum."""
+    if device.type != "cuda":
+        return CPU_ACTIVATION_BYTES
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return int(0.85 * reachable) - torch.cuda.memory_allocated(device)

@@ -1,0 +1,93 @@
+"""Replays a forward and backward pass as a CUDA graph, one for each set of tensor shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from vlfast.engine.loader import map_tensors
+from vlfast.engine.task import B
+
+MAX_GRAPHS = 128  # each holds a copy of its inputs; shapes beyond these run eagerly
+
+
+@dataclass(frozen=True)
+class _Captured:
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Graphs(Generic[B]):
+    """Calls `function` exactly once per call, so capturing leaves no trace in the gradients.
+
+    The result is valid until the next call: all graphs share one pool of memory.
+    """
+
+    def __init__(self, function: Callable[[B, Tensor], Tensor], device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+        self._recorder: Recorder | None = None
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def __call__(self, batch: B, scales: Tensor) -> Tensor:
+        if self._recorder is None:
+            self._recorder = Recorder(self._device)
+            return self._recorder.warm_up(lambda: self._function(batch, scales))
+
+        inputs = _tensors((batch, scales))
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if captured := self._captured.get(shapes):
+            for static, tensor in zip(captured.inputs, inputs, strict=True):
+                static.copy_(tensor)
+        elif len(self) < MAX_GRAPHS:
+            arguments = map_tensors((batch, scales), torch.clone)
+            replay, output = self._recorder.capture(lambda: self._function(*arguments))
+            captured = self._captured[shapes] = _Captured(replay, _tensors(arguments), output)
+        else:
+            return self._function(batch, scales)
+        captured.replay()
+        return captured.output
+
+
+class Recorder:
+    """The stream and the memory pool that graphs are captured with."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
+        """Runs the work, so that libraries set up what they cannot during a capture."""
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream):
+            output = work()
+        torch.cuda.synchronize(self._device)
+        return output
+
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Records the work without running it."""
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, since the loader's threads go on pinning and copying meanwhile.
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            output = work()
+        return graph.replay, output
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return found

@@ -1,0 +1,78 @@
+"""Builds batches ahead on threads, and delivers them in order on the device."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from vlfast.ops.dispatch import use_kernel
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+def map_tensors(value: T, change: Callable[[Tensor], Tensor]) -> T:
+    """Rebuilds nested dataclasses, lists and tuples with every tensor changed."""
+    node: Any = value
+    if isinstance(node, Tensor):
+        node = change(node)
+    elif isinstance(node, list | tuple):
+        node = type(node)(map_tensors(item, change) for item in node)
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = [field.name for field in dataclasses.fields(node) if field.init]
+        node = type(node)(**{name: map_tensors(getattr(node, name), change) for name in names})
+    return node
+
+
+def to_device(value: T, device: torch.device) -> T:
+    if device.type == "cpu":
+        return value
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def prefetch(
+    build: Callable[[K], T], keys: Iterable[K], device: torch.device, workers: int
+) -> Generator[T, None, None]:
+    """Yields `build(key)` for each key. Close it to stop the threads early."""
+    if not use_kernel("prefetch", torch.empty(0, device=device)):
+        for batch in _ahead(build, keys, workers):
+            yield to_device(batch, device)
+        return
+
+    side = torch.cuda.Stream(device)
+
+    def upload(key: K) -> tuple[T, list[Tensor], torch.cuda.Event]:
+        copies: list[Tensor] = []
+
+        def copy(tensor: Tensor) -> Tensor:
+            copies.append(tensor.pin_memory().to(device, non_blocking=True))
+            return copies[-1]
+
+        batch = build(key)
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            return map_tensors(batch, copy), copies, side.record_event()
+
+    for batch, copies, copied in _ahead(upload, keys, workers):
+        main = torch.cuda.current_stream(device)
+        main.wait_event(copied)
+        for tensor in copies:
+            tensor.record_stream(main)  # or the side stream could reuse its memory too soon
+        yield batch
+
+
+def _ahead(build: Callable[[K], T], keys: Iterable[K], workers: int) -> Generator[T, None, None]:
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="vlfast-loader")
+    try:
+        futures = (pool.submit(build, key) for key in keys)
+        waiting = deque(itertools.islice(futures, workers + 1))
+        while waiting:
+            batch = waiting.popleft().result()
+            waiting.extend(itertools.islice(futures, 1))
+            yield batch
+    finally:
+        pool.shutdown(cancel_futures=True)

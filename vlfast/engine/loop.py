@@ -1,0 +1,123 @@
+"""The training loop: step, log, save, validate."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from vlfast.console import Advance, format_metrics, progress, say
+from vlfast.engine.run_folder import RunFolder
+from vlfast.engine.settings import Training
+from vlfast.engine.task import B, Task
+from vlfast.engine.updates import Updates
+from vlfast.errors import InputError
+
+LOG_SECONDS = 0.5  # reading a loss waits for the GPU, so losses are read in groups
+
+
+class Trainer(Generic[B]):
+    def __init__(self, task: Task[B], settings: Training, run: RunFolder) -> None:
+        self.task, self.settings, self.run = task, settings, run
+        self.updates = Updates(task, settings)
+        self.step = run.resume(task.fingerprint, self.updates.optimizer.load_state)
+        self._unlogged: list[tuple[dict[str, Any], list[str], Tensor]] = []
+        self._logged_at = self._saved_at = time.monotonic()
+
+    def train(self) -> dict[str, float]:
+        """Trains to the end or to `max_steps`, and returns the metrics of the best checkpoint."""
+        settings, length = self.settings, self.updates.length
+        stop = length if settings.max_steps is None else min(length, settings.max_steps)
+        every = settings.validate_every or self.updates.order.steps_per_epoch
+        if self.run.resumes:
+            say(f"Resuming {self.run.path} after step {self.step:,} of {length:,}.")
+        elif stop == 0:
+            self._save()
+
+        metrics: dict[str, float] = {}
+        with progress("train", max(stop, self.step), "steps", self.step) as advance:
+            # A run that died between a save and its validation owes that validation.
+            owed = self.run.resumes and self.step % every == 0
+            if owed or self.run.validated or self.step >= stop:
+                metrics = self._validate()
+            while self.step < stop:
+                self._train_to(min(stop, (self.step // every + 1) * every), advance)
+                metrics = self._validate()
+        return metrics
+
+    def _train_to(self, end: int, advance: Advance) -> None:
+        self._logged_at = time.monotonic()
+        with _caught_signals() as caught, closing(self.updates.batches(self.step, end)) as batches:
+            for batch in batches:
+                values = self.updates.apply(batch)
+                self.step = batch.step
+                rate = self.updates.rate(self.settings.lr, self.step)
+                record = {"step": self.step, "epoch": batch.epoch, "lr": rate}
+                self._unlogged.append((record, batch.names, values))
+
+                now = time.monotonic()
+                overdue = now - self._saved_at >= 60 * self.settings.save_minutes
+                saving = overdue or self.step == end or bool(caught)
+                if saving or now - self._logged_at >= LOG_SECONDS:
+                    self._log(advance)
+                if saving:
+                    self._save()
+                    if caught:
+                        say(f"Stopped after step {self.step:,}. Repeat the command to resume.")
+                        raise SystemExit(128 + caught[0])
+
+    def _log(self, advance: Advance) -> None:
+        rows = torch.stack([values for _, _, values in self._unlogged]).tolist()
+        now = time.monotonic()
+        seconds = (now - self._logged_at) / len(rows)
+        records = []
+        for (record, names, _), (*losses, norm) in zip(self._unlogged, rows, strict=True):
+            if not math.isfinite(sum(losses) + norm):
+                self.run.log(records)
+                raise InputError(
+                    f"The loss or its gradient is not finite at step {record['step']:,}. It "
+                    "reached no weight and no checkpoint. Start again with a lower --lr."
+                )
+            parts = {f"{name}_loss": loss for name, loss in zip(names, losses, strict=True)}
+            extras = {"grad_norm": norm, "seconds": seconds}
+            records.append(record | {"loss": sum(losses)} | parts | extras)
+        self.run.log(records)
+        advance(len(records), f"loss {records[-1]['loss']:.3f}")
+        self._unlogged, self._logged_at = [], now
+
+    def _save(self) -> None:
+        optimizer = self.updates.optimizer
+        self.run.save(
+            self.step,
+            self.task.fingerprint,
+            optimizer.state(),
+            lambda folder: self.task.save(optimizer.weights(), folder),
+        )
+        self._logged_at = self._saved_at = time.monotonic()
+
+    def _validate(self) -> dict[str, float]:
+        if not self.run.validated:
+            self.task.model.eval()
+            if metrics := self.task.validate():
+                self.run.record_validation(self.step, metrics)
+                say(f"step {self.step:,}: {format_metrics(metrics)}")
+        return self.run.select(self.settings.select)
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Defers Ctrl-C and SIGTERM, so that the loop can finish its step and save."""
+    caught: list[int] = []
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    before = [signal.signal(number, lambda got, _: caught.append(got)) for number in numbers]
+    try:
+        yield caught
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

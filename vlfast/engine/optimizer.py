@@ -1,0 +1,130 @@
+"""Adam on flat buffers, with float32 master weights behind parameters that compute in bf16."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vlfast.engine.task import Group
+from vlfast.ops.adam import AdamStep, adam
+
+ALIGNMENT = 64  # values; keeps every parameter aligned for tensor cores
+
+
+@dataclass
+class _Span:
+    """A stretch of the flat buffers that is updated in one way."""
+
+    start: int
+    end: int
+    group: Group
+    copied: bool  # the model computes with a low-precision copy
+
+
+class Adam:
+    """Takes over the model's parameters: each becomes a view of the masters or of their copy."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Callable[[str], Group],
+        compute_parameters: Iterable[nn.Parameter] = (),
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        first = next(model.parameters())
+        copied = set(compute_parameters) if dtype != first.dtype else set()
+        named = list(model.named_parameters())
+        named.sort(key=lambda entry: (entry[1] not in copied, group(entry[0])))
+        self.names = [name for name, _ in named]
+        self.parameters = [parameter for _, parameter in named]
+
+        self._spans: list[_Span] = []
+        end = 0
+        for name, parameter in named:
+            start, end = end, end + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+            self._spans.append(_Span(start, end, group(name), parameter in copied))
+        self.master = first.new_zeros(end)
+        copy_end = max((span.end for span in self._spans if span.copied), default=0)
+        self._copy = first.new_zeros(copy_end, dtype=dtype)
+
+        copies = iter(self._views(self._copy, len(copied)))
+        for parameter, master in zip(self.parameters, self._views(self.master), strict=True):
+            master.copy_(parameter.detach())
+            parameter.data = next(copies).copy_(master) if parameter in copied else master
+
+        self.grad, self._mean, self._square = (torch.zeros_like(self.master) for _ in range(3))
+        self._grads = self._views(self.grad)
+        # A parameter that no loss has reached is skipped, so that it does not even decay.
+        self._reached = [False] * len(named)
+        self.healthy = torch.ones((), dtype=torch.bool, device=first.device)
+
+    def accumulate(self, loss: Tensor) -> None:
+        """Adds the gradient of `loss` to the float32 sum."""
+        grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                self._grads[index] += grad
+                self._reached[index] = True
+
+    def step(self, number: int, rate: Callable[[float], float], loss: Tensor) -> Tensor:
+        """Applies and clears the gradient, and returns its norm. `rate` maps a peak to today's.
+
+        From the first non-finite loss or gradient on, `healthy` is false and nothing changes.
+        """
+        norm = torch.dot(self.grad, self.grad).sqrt()
+        self.healthy &= (norm + loss).isfinite()
+        for span in self._merged_spans():
+            where = slice(span.start, span.end)
+            adam(
+                self.master[where],
+                self.grad[where],
+                self._mean[where],
+                self._square[where],
+                self._copy[where] if span.copied else None,
+                self.healthy,
+                AdamStep(number, rate(span.group.peak_rate), span.group.decay),
+            )
+        return norm
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._named(self.master)
+
+    def gradients(self) -> dict[str, Tensor]:
+        return self._named(self.grad)
+
+    def state(self) -> dict[str, Tensor]:
+        """The moments by name, so that they load whatever the precision or layout."""
+        reached = [name for name, flag in zip(self.names, self._reached, strict=True) if flag]
+        moments = {"mean": self._named(self._mean), "square": self._named(self._square)}
+        return {f"{kind}.{name}": moments[kind][name] for kind in moments for name in reached}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._reached = [f"mean.{name}" in state for name in self.names]
+        for key, moment in self.state().items():
+            moment.copy_(state[key])
+
+    def _views(self, flat: Tensor, count: int | None = None) -> Sequence[Tensor]:
+        return [
+            flat[span.start : span.start + parameter.numel()].view(parameter.shape)
+            for span, parameter in zip(self._spans[:count], self.parameters, strict=False)
+        ]
+
+    def _named(self, flat: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.names, self._views(flat), strict=True))
+
+    def _merged_spans(self) -> list[_Span]:
+        merged: list[_Span] = []
+        for span, reached in zip(self._spans, self._reached, strict=True):
+            if not reached:
+                continue
+            last = merged[-1] if merged else None
+            if last and (last.end, last.group, last.copied) == (
+                span.start,
+                span.group,
+                span.copied,
+            ):
+                last.end = span.end
+            else:
+                merged.append(_Span(span.start, span.end, span.group, span.copied))
+        return merged

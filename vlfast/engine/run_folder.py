@@ -1,0 +1,183 @@
+"""A run folder: its settings, logs and checkpoints, and resuming from them.
+
+A checkpoint is written whole under checkpoints/ before the link `last` moves to it, and `best`
+is a second link. A run that dies at any moment therefore keeps its last complete checkpoint.
+"""
+
+import json
+import os
+import shutil
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vlfast.data.files import read_json
+from vlfast.engine.settings import RUNTIME_FIELDS, Training
+from vlfast.errors import InputError
+
+FORMAT_VERSION = 1
+MAY_CHANGE = {*RUNTIME_FIELDS, "out", "data", "max_steps", "save_minutes"}
+LOWER_IS_BETTER = {"mean_rank"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.last, self.best = path / "last", path / "best"
+        self._checkpoints = path / "checkpoints"
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, recipe: str, settings: Training) -> Iterator["RunFolder"]:
+        """Takes the folder for this run, unless it holds another."""
+        run = cls(path)
+        values = {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in asdict(settings).items()
+            if value is not None
+        }
+        values = {"format_version": FORMAT_VERSION, "recipe": recipe, **values}
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another run is using {path}. Choose another --out.") from None
+        with lock:
+            run._require_same(values)
+            _write(path / "config.toml", tomli_w.dumps(values))
+            yield run
+
+    @property
+    def resumes(self) -> bool:
+        return self.last.exists()
+
+    @property
+    def validated(self) -> bool:
+        return (self.last / "metrics.json").exists()
+
+    def resume(self, fingerprint: str, load: Callable[[dict[str, Tensor]], None]) -> int:
+        """Gives `load` the optimiser's state, cuts the logs back, and returns the step."""
+        step = 0
+        if self.resumes:
+            state = read_json(self.last / "training.json")
+            if state["data"] != fingerprint:
+                raise InputError(
+                    f"{self.path} was trained on other data: the manifests differ. Give the same "
+                    "--data, or choose another --out."
+                )
+            step = state["step"]
+            load(load_file(self.last / "optimizer.safetensors"))
+        self._trim("log.jsonl", step)
+        self._trim("validation.jsonl", step if self.validated else step - 1)
+        return step
+
+    def log(self, records: Iterable[dict[str, Any]], name: str = "log.jsonl") -> None:
+        with (self.path / name).open("a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    def save(
+        self,
+        step: int,
+        fingerprint: str,
+        optimizer: dict[str, Tensor],
+        write_model: Callable[[Path], None],
+    ) -> None:
+        folder = self._checkpoints / f"step-{step}"
+        shutil.rmtree(folder, ignore_errors=True)  # left by a save that was killed
+        write_model(folder)
+        save_file(optimizer, folder / "optimizer.safetensors")
+        _write(folder / "training.json", json.dumps({"step": step, "data": fingerprint}))
+        for path in [*folder.iterdir(), folder, self._checkpoints, self.path / "log.jsonl"]:
+            _sync(path)
+        self._link(self.last, folder)
+
+    def record_validation(self, step: int, metrics: dict[str, float]) -> None:
+        self.log([{"step": step, **metrics}], "validation.jsonl")
+        _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+
+    def select(self, metric: str) -> dict[str, float]:
+        """Makes `last` the best unless that validated at least as well, and returns its metrics."""
+        sign = -1 if metric in LOWER_IS_BETTER else 1
+        last, best = self.last / "metrics.json", self.best / "metrics.json"
+        if not best.exists() or sign * read_json(last)[metric] > sign * read_json(best)[metric]:
+            self._link(self.best, self.last)
+        if not best.exists():
+            return {}
+        _write(self.path / "metrics.json", best.read_text())
+        return read_json(best)
+
+    def _link(self, link: Path, target: Path) -> None:
+        step = read_json(target / "training.json")["step"]
+        new = link.with_suffix(".new")
+        new.unlink(missing_ok=True)
+        new.symlink_to(Path(self._checkpoints.name, f"step-{step}"))
+        if link.is_dir() and not link.is_symlink():  # the run was copied with links followed
+            shutil.rmtree(link)
+        new.replace(link)
+        _sync(self.path)
+        for folder in self._checkpoints.glob("step-*"):
+            if folder.resolve() == self.last.resolve():
+                continue
+            if folder.resolve() == self.best.resolve():
+                (folder / "optimizer.safetensors").unlink(missing_ok=True)
+            else:
+                shutil.rmtree(folder)
+
+    def _trim(self, name: str, step: int) -> None:
+        path = self.path / name
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+        whole = (line for line in lines if line.endswith("\n"))
+        _write(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
+
+    def _require_same(self, values: dict[str, Any]) -> None:
+        path = self.path / "config.toml"
+        try:
+            saved = tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+        except ValueError:
+            saved = {}
+        if "format_version" not in saved:
+            ours = "config.toml", "log.jsonl", "validation.jsonl", "metrics.json", "best", "last"
+            if taken := [name for name in (*ours, "checkpoints") if (self.path / name).exists()]:
+                raise InputError(
+                    f"{self.path} is not a run folder, and a run would overwrite its {taken[0]}. "
+                    "Choose another --out."
+                )
+        elif saved["format_version"] != FORMAT_VERSION:
+            version = saved["format_version"]
+            raise InputError(f"{self.path} has run format {version}. Upgrade vlfast to resume it.")
+        elif not self.resumes and self.best.exists():
+            raise InputError(f"{self.path} has a best/ but no last/. Choose another --out.")
+        elif self.resumes:
+            changes = [
+                f"{name} was {saved.get(name)} and is now {values.get(name)}"
+                for name in sorted((saved.keys() | values.keys()) - MAY_CHANGE)
+                if saved.get(name) != values.get(name)
+            ]
+            if changes:
+                raise InputError(
+                    f"{self.path} holds a run with other settings: {'; '.join(changes)}. Repeat "
+                    "its command to resume it, or choose another --out."
+                )
+
+
+def _write(path: Path, text: str) -> None:
+    new = path.with_name(f"{path.name}.new")
+    new.write_text(text, "utf-8")
+    _sync(new)
+    new.replace(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

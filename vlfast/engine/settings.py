@@ -1,0 +1,99 @@
+"""The settings that every recipe has. Each field is a flag, and its docstring is the help."""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from vlfast.errors import InputError
+from vlfast.ops.dispatch import Kernels
+
+Precision = Literal["auto", "bf16", "float32"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """How the work is done. These may change when a run resumes."""
+
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    precision: Precision = "auto"
+    """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU."""
+    kernels: Kernels = "auto"
+    """On a GPU: auto uses the kernels that have passed their tests on one, fused uses all of them
+    and forbids the fallback, and stock uses none."""
+    max_rows: int | None = None
+    """Token and region rows in one forward pass. By default, as many as suit the memory."""
+    workers: int = 4
+    """Threads that build batches."""
+
+    def __post_init__(self) -> None:
+        require_range(self, 1, math.inf, "max_rows", "workers")
+
+
+RUNTIME_FIELDS = tuple(field.name for field in fields(Runtime))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Runtime):
+    data: Path | None = None
+    """A folder of shards. Without it the recipe runs on the built-in demo."""
+    out: Path | None = None
+    """The run folder, by default under runs/. Repeating a command resumes its run."""
+    init: Path | None = None
+    """A checkpoint folder or a released file to start from."""
+    train_split: str = "train"
+    val_split: str = "val"
+    seed: int = 0
+    shuffle_window: int | None = None
+    """Items are shuffled within this many shards. By default, the whole set."""
+
+    batch_size: int
+    """Items in one update, however many passes they take."""
+    steps: int | None = None
+    """The run's length in updates. Setting it replaces the recipe's epochs."""
+    epochs: int | None = None
+    """The run's length in epochs. Setting it replaces the recipe's steps."""
+    max_steps: int | None = None
+    """Stops early without changing the schedule. 0 validates the starting model."""
+
+    lr: float
+    """The peak learning rate."""
+    warmup: float
+    """Updates of linear warm-up or, if below 1, their share of the horizon."""
+    horizon: int | None = None
+    """The update at which linear decay reaches zero. By default, the run's length."""
+    min_lr: float = 0.0
+    """A floor under the rate, warm-up included. It never raises the rate above its peak."""
+    weight_decay: float = 0.01
+
+    select: str
+    """The validation metric that chooses best/."""
+    validate_every: int | None = None
+    """Updates between validations. By default, an epoch."""
+    save_minutes: float = 10.0
+    """The longest stretch of training between saves."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 1, math.inf, "batch_size", "steps", "epochs", "horizon")
+        require_range(self, 1, math.inf, "validate_every", "shuffle_window")
+        require_range(self, 0, math.inf, "max_steps", "seed", "warmup", "save_minutes")
+        require_range(self, 0, math.inf, "lr", "min_lr", "weight_decay")
+        if (self.steps is None) == (self.epochs is None):
+            raise InputError("Set either --steps or --epochs.")
+
+    def rate(self, peak: float, step: int, length: int) -> float:
+        """The learning rate of update `step`, counted from 1, in a run of `length` updates."""
+        horizon = self.horizon or length
+        warmup = self.warmup if self.warmup >= 1 else self.warmup * horizon
+        share = step / warmup if step < warmup else (horizon - step) / max(horizon - warmup, 1e-9)
+        return max(min(self.min_lr, peak), peak * share)
+
+
+def require_range(settings: object, low: float, high: float, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise InputError(f"--{name.replace('_', '-')} must be {bounds}, not {value}.")

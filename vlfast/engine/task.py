@@ -1,0 +1,58 @@
+"""What a method gives the training loop."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+B = TypeVar("B")
+
+
+class Group(NamedTuple):
+    """How a parameter is optimised."""
+
+    peak_rate: float
+    decay: float
+
+
+@dataclass(frozen=True)
+class Pass(Generic[B]):
+    """The part of an update's batch that takes one backward pass."""
+
+    batch: B
+    counts: dict[str, int]  # per loss, the number of terms in this pass's sum
+    # Whether a CUDA graph of one pass serves every other whose tensors have the same shapes.
+    capturable: bool = False
+
+
+class Task(Protocol[B]):
+    @property
+    def model(self) -> nn.Module:
+        """On the device, in float32."""
+
+    @property
+    def item_shards(self) -> NDArray[np.integer]:
+        """The shard of each training item."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the data, wherever it lies."""
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        """The parameters that take the compute precision."""
+
+    def group(self, name: str) -> Group: ...
+
+    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[B]]:
+        """One update's batch, split to fit memory. Called on several threads at once."""
+
+    def losses(self, batch: B) -> dict[str, Tensor]:
+        """Each loss summed, not averaged, under the names in the pass's counts."""
+
+    def validate(self) -> dict[str, float] | None:
+        """The validation metrics, or None without a validation split."""
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None: ...

@@ -1,0 +1,91 @@
+"""Turns a task's batches into updates of its weights."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlfast.data.order import Order
+from vlfast.engine.device import compute_dtype
+from vlfast.engine.graphs import Graphs
+from vlfast.engine.loader import prefetch
+from vlfast.engine.optimizer import Adam
+from vlfast.engine.settings import Training
+from vlfast.engine.task import B, Pass, Task
+
+
+@dataclass(frozen=True)
+class Batch(Generic[B]):
+    """Everything that one update trains on."""
+
+    step: int  # from 1
+    epoch: int  # from 0
+    passes: list[Pass[B]]
+    names: list[str]  # of the losses
+    scales: Tensor  # per loss, one over its count in all passes, so that splitting changes nothing
+
+
+class Updates(Generic[B]):
+    def __init__(self, task: Task[B], settings: Training) -> None:
+        self.task, self.settings = task, settings
+        self.device = next(task.model.parameters()).device
+        self.order = Order(
+            task.item_shards, settings.batch_size, settings.seed, settings.shuffle_window
+        )
+        self.length = settings.steps or (settings.epochs or 0) * self.order.steps_per_epoch
+        dtype = compute_dtype(settings.precision, self.device)
+        self.optimizer = Adam(task.model, task.group, task.compute_parameters(), dtype)
+        self._graphs = Graphs(self._backward, self.device)
+
+    def batches(self, done: int, stop: int) -> Generator[Batch[B], None, None]:
+        steps = range(done + 1, stop + 1)
+        return prefetch(self.batch, steps, self.device, self.settings.workers)
+
+    def batch(self, step: int) -> Batch[B]:
+        epoch, items = self.order.batch(step - 1)
+        passes = self.task.passes(epoch, items)
+        counts: Counter[str] = Counter()
+        for part in passes:
+            counts.update(part.counts)
+        names = sorted(counts)
+        scales = torch.tensor([1 / max(counts[name], 1) for name in names], dtype=torch.float64)
+        return Batch(step, epoch, passes, names, scales)
+
+    def rate(self, peak: float, step: int) -> float:
+        return self.settings.rate(peak, step, self.length)
+
+    def accumulate(self, batch: Batch[B]) -> Tensor:
+        """Sums the batch's gradient in the optimiser, and returns its mean losses."""
+        # Seeding each step makes dropout a function of the step, so resuming needs no saved state.
+        seed = np.random.SeedSequence([self.settings.seed, batch.step]).generate_state(1, np.uint64)
+        _generator(self.device).manual_seed(int(seed[0]))
+        self.task.model.train()
+        losses = torch.zeros_like(batch.scales)
+        for part in batch.passes:
+            run = self._graphs if part.capturable else self._backward
+            losses += run(part.batch, batch.scales)
+        return losses
+
+    def apply(self, batch: Batch[B]) -> Tensor:
+        """One update, with no read from the device. Returns the losses, then the gradient norm."""
+        losses = self.accumulate(batch)
+        norm = self.optimizer.step(
+            batch.step, lambda peak: self.rate(peak, batch.step), losses.sum()
+        )
+        return torch.cat([losses, norm[None]])
+
+    def _backward(self, batch: B, scales: Tensor) -> Tensor:
+        sums = self.task.losses(batch)
+        losses = torch.stack([sums[name] for name in sorted(sums)]) * scales
+        self.optimizer.accumulate(losses.sum())
+        return losses.detach()
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

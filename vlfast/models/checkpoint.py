@@ -1,0 +1,195 @@
+"""Checkpoints: our folders, released files, and BERT models from `transformers`."""
+
+import functools
+import json
+import pickle
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vlfast.data.files import read_json
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.errors import InputError
+from vlfast.models.config import EncoderConfig
+from vlfast.models.model import Model
+from vlfast.models.released import (
+    TOKEN_TYPES,
+    import_weights,
+    is_two_stream,
+    plain_keys,
+    released_keys,
+)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's weights, and what they assume of their inputs."""
+
+    source: str  # where it came from, for messages
+    config: EncoderConfig
+    weights: dict[str, Tensor]  # under our names; an imported one may lack whole heads
+    load_tokenizer: Callable[[], Tokenizer]  # deferred, since scoring tokens needs no download
+    feature_source: str | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)  # the method's input settings
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.load_tokenizer()
+
+    def scoring_model(self) -> Model:
+        model = Model(self.config)
+        fresh = model.load(self.weights)
+        needed = [name for name in fresh if not name.startswith(("word_head", "region_head"))]
+        if needed:
+            keys = [key for name in needed for key in released_keys(name, self.config.two_stream)]
+            raise InputError(
+                f"{self.source} cannot score, since it lacks {', '.join(keys)}. "
+                "Train from it with --init."
+            )
+        return model.eval().requires_grad_(False)
+
+
+def tokenizer_loader(name_or_dir: str | Path) -> Callable[[], Tokenizer]:
+    return functools.cache(lambda: Tokenizer.load(name_or_dir))
+
+
+def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: Path) -> None:
+    """Writes `weights` with everything else that `checkpoint` says of them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    description = {
+        "format_version": FORMAT_VERSION,
+        **checkpoint.inputs,
+        "vocabulary_hash": checkpoint.tokenizer.vocabulary_hash,
+        "feature_source": checkpoint.feature_source,
+        "model": asdict(checkpoint.config),
+    }
+    (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+    save_file(weights, folder / "model.safetensors")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it is written private
+    checkpoint.tokenizer.save(folder)
+
+
+def load_checkpoint(
+    path: Path, config: Path | None = None, text_encoder: str = DEFAULT_TEXT_ENCODER
+) -> Checkpoint:
+    """Opens a checkpoint folder, a run folder's best, or a released file.
+
+    `config` and `text_encoder` give a released file's sizes and tokenizer.
+    """
+    if (path / "best").is_dir():
+        path = path / "best"
+    if path.is_dir():
+        return _load_folder(path)
+    if not path.exists():
+        raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
+    if path.name == "model.safetensors" and _describe(path.parent):
+        return _load_folder(path.parent)
+
+    state = plain_keys(_read_tensors(path))
+    two_stream = is_two_stream(state)
+    sizes = replace(read_config(config) if config else EncoderConfig(), two_stream=two_stream)
+    weights = import_weights(state, sizes, path)
+    features = VISUAL_GENOME if two_stream else None
+    return Checkpoint(str(path), sizes, weights, tokenizer_loader(text_encoder), features)
+
+
+def load_text_encoder(name: str) -> Checkpoint:
+    """A BERT-architecture model from the hub or a folder, with whichever heads it has."""
+    from transformers import AutoConfig
+    from transformers.utils import cached_file
+
+    try:
+        config = EncoderConfig.from_json(AutoConfig.from_pretrained(name).to_dict(), name)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the text encoder {name!r}. Give --text-encoder a hub name or, when "
+            f"offline, a folder written by save_pretrained.\n{error}"
+        ) from None
+
+    def weight_files() -> list[str]:
+        for file in "model.safetensors", "pytorch_model.bin":
+            if whole := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+                return [whole]
+            index = f"{file}.index.json"
+            if found := cached_file(name, index, _raise_exceptions_for_missing_entries=False):
+                parts = set(read_json(Path(found))["weight_map"].values())
+                return [cached_file(name, part) for part in sorted(parts)]
+        raise InputError(f"{name} has neither model.safetensors nor pytorch_model.bin.")
+
+    state: dict[str, Tensor] = {}
+    for file in weight_files():
+        state |= plain_keys(_read_tensors(Path(file)))
+    if TOKEN_TYPES in state:
+        state[TOKEN_TYPES] = state[TOKEN_TYPES][:2]
+    return Checkpoint(name, config, import_weights(state, config, name), tokenizer_loader(name))
+
+
+def read_config(path: Path) -> EncoderConfig:
+    return EncoderConfig.from_json(read_json(path), path)
+
+
+def _describe(folder: Path) -> dict[str, Any] | None:
+    """The folder's config.json, if it is one of ours."""
+    path = folder / "config.json"
+    description = read_json(path) if path.is_file() else None
+    return (
+        description if isinstance(description, dict) and "format_version" in description else None
+    )
+
+
+def _load_folder(folder: Path) -> Checkpoint:
+    description = _describe(folder)
+    if description is None:
+        raise InputError(
+            f"{folder} is not a vlfast checkpoint. Name a run's best/ or last/ folder or a "
+            "released file; a transformers model goes to --text-encoder."
+        )
+    if (version := description.pop("format_version")) != FORMAT_VERSION:
+        raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
+    config = EncoderConfig.from_json(description.pop("model", None), folder / "config.json")
+    weights = _read_tensors(folder / "model.safetensors")
+
+    expected = {name: parameter.shape for name, parameter in Model(config).named_parameters()}
+    found = {name: tensor.shape for name, tensor in weights.items()}
+    if wrong := sorted({name for name, _ in expected.items() ^ found.items()}):
+        raise InputError(
+            f"{folder}/model.safetensors does not match its config.json. Missing, unexpected or "
+            f"misshapen: {', '.join(wrong)}. Copy the checkpoint again."
+        )
+    vocabulary_hash = description.pop("vocabulary_hash", None)
+    feature_source = description.pop("feature_source", None)
+    checkpoint = Checkpoint(
+        str(folder), config, weights, tokenizer_loader(folder), feature_source, description
+    )
+    if checkpoint.tokenizer.vocabulary_hash != vocabulary_hash:
+        raise InputError(f"{folder} holds another tokenizer than it was trained with. Restore it.")
+    return checkpoint
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+        raise InputError(
+            f"{path} is cut short, or holds more than tensors and plain values. Download it "
+            "again, or save its state dict alone."
+        ) from None
+    if isinstance(state, dict):
+        state = state.get("model_state_dict", state)
+    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
+        raise InputError(f"{path} holds no state dict, bare or under model_state_dict.")
+    return state

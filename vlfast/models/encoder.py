@@ -1,0 +1,108 @@
+"""The encoder: BERT's text stream and, optionally, ViLBERT's second stream beside it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vlfast.models.config import EncoderConfig
+from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.layers import Connection, Linear, Norm, SelfLayer
+
+SEGMENTS = 12  # BERT's two, then the ten that released checkpoints add
+
+
+class TextEmbedding(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.words = nn.Parameter(torch.empty(config.vocab_size, width))
+        self.positions = nn.Parameter(torch.empty(config.max_position_embeddings, width))
+        self.segments = nn.Parameter(torch.empty(SEGMENTS, width))
+        self.norm = Norm(width, config.layer_norm_eps)
+
+    def forward(self, text: TextInputs) -> Tensor:
+        rows = functional.embedding(text.tokens, self.words)
+        rows += functional.embedding(text.positions, self.positions)
+        rows += functional.embedding(text.segments, self.segments)
+        return self.norm(rows)
+
+
+class RegionEmbedding(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.features = Linear(config.v_feature_size, config.v_hidden_size)
+        self.boxes = Linear(5, config.v_hidden_size)
+        self.norm = Norm(config.v_hidden_size, config.layer_norm_eps)
+
+    def forward(self, regions: RegionInputs) -> Tensor:
+        features = self.features(regions.features.to(self.features.weight.dtype))
+        boxes = self.boxes(regions.boxes.to(self.boxes.weight.dtype))
+        return self.norm(features + boxes).index_select(0, regions.sources)
+
+
+class Stream:
+    """One stream's rows on their way through its layers."""
+
+    def __init__(self, rows: Tensor, layers: nn.ModuleList, layout: Layout, dropout: float) -> None:
+        self.rows = functional.dropout(rows, dropout)
+        self.layers, self.layout, self.dropout = layers, layout, dropout
+        self.done = 0
+
+    def run_below(self, stop: int) -> Tensor:
+        while self.done < stop:
+            self.rows = self.layers[self.done](self.rows, self.layout, self.dropout)
+            self.done += 1
+        return self.rows
+
+    def finish(self) -> Tensor:
+        if self.done == len(self.layers):
+            return self.rows.index_select(0, self.layout.kept)
+        rows = self.run_below(len(self.layers) - 1)
+        return self.layers[-1](rows, self.layout, self.dropout, last=True)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.config = config
+
+        def layers(count: int, width: int, heads: int, inner: int) -> nn.ModuleList:
+            eps = config.layer_norm_eps
+            return nn.ModuleList(SelfLayer(width, heads, inner, eps) for _ in range(count))
+
+        self.text_embedding = TextEmbedding(config)
+        self.text_layers = layers(
+            config.num_hidden_layers,
+            config.hidden_size,
+            config.num_attention_heads,
+            config.intermediate_size,
+        )
+        if config.two_stream:
+            self.region_embedding = RegionEmbedding(config)
+            self.vision_layers = layers(
+                config.v_num_hidden_layers,
+                config.v_hidden_size,
+                config.v_num_attention_heads,
+                config.v_intermediate_size,
+            )
+            self.connections = nn.ModuleList(Connection(config) for _ in config.t_biattention_id)
+
+    def forward(self, inputs: Inputs, dropout: float) -> tuple[Tensor, Tensor | None]:
+        """The kept rows of the text stream, and those of the vision stream if there is one."""
+        config, regions = self.config, inputs.regions
+        dtype = next(self.text_layers.parameters()).dtype
+        rows = self.text_embedding(inputs.text).to(dtype)
+        text = Stream(rows, self.text_layers, inputs.text.layout, dropout)
+        if not config.two_stream:
+            return text.finish(), None
+
+        assert regions is not None
+        rows = self.region_embedding(regions).to(dtype)
+        vision = Stream(rows, self.vision_layers, regions.layout, dropout)
+        for connection, text_stop, vision_stop in zip(
+            self.connections, config.t_biattention_id, config.v_biattention_id, strict=True
+        ):
+            text.rows, vision.rows = connection(
+                text.run_below(text_stop), vision.run_below(vision_stop), regions, dropout
+            )
+        return text.finish(), vision.finish()

@@ -1,0 +1,132 @@
+"""The encoder with its three heads: does the pair match, masked words, and masked regions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vlfast.models.config import EncoderConfig
+from vlfast.models.encoder import Encoder
+from vlfast.models.inputs import Inputs, RegionInputs
+from vlfast.models.layers import Linear, Norm
+
+INITIAL_DEVIATION = 0.02
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Logits, in at least float32. A head with no masked rows to read does not run."""
+
+    match: Tensor  # [options, 2]; class 0 means that the option is correct
+    words: Tensor | None  # [masked tokens, vocabulary]
+    regions: Tensor | None  # [masked regions, classes]
+
+
+class Transform(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.linear = Linear(width, width)
+        self.norm = Norm(width, eps)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.norm(functional.gelu(self.linear(rows))).to(rows.dtype)
+
+
+class WordHead(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.transform = Transform(config.hidden_size, config.layer_norm_eps)
+        self.bias = nn.Parameter(torch.empty(config.vocab_size))
+
+    def forward(self, rows: Tensor, words: Tensor) -> Tensor:
+        return self.bias + functional.linear(self.transform(rows), words.to(rows.dtype))
+
+
+class RegionHead(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.transform = Transform(config.v_hidden_size, config.layer_norm_eps)
+        self.decoder = Linear(config.v_hidden_size, config.v_target_size)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.decoder(self.transform(rows)).to(self.transform.norm.weight.dtype)
+
+
+class Model(nn.Module):
+    """Call `load` before use: a new model's weights are uninitialised."""
+
+    def __init__(self, config: EncoderConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config, self.dropout = config, dropout
+        pooled = config.bi_hidden_size if config.two_stream else config.hidden_size
+        self.encoder = Encoder(config)
+        self.text_pooler = Linear(config.hidden_size, pooled)
+        self.match_head = Linear(pooled, 2)
+        self.word_head = WordHead(config)
+        if config.two_stream:
+            self.vision_pooler = Linear(config.v_hidden_size, pooled)
+            self.region_head = RegionHead(config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.match_head.weight.device
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        dropout = self.dropout if self.training else 0.0
+        text, vision = self.encoder(inputs, dropout)
+        layout, regions = inputs.text.layout, inputs.regions
+
+        word_logits = region_logits = None
+        if len(layout.masked):
+            words = self.encoder.text_embedding.words
+            word_logits = self.word_head(text.index_select(0, layout.masked), words)
+        pooled = _pool(self.text_pooler, text, layout.pooled)
+        if vision is None or regions is None:
+            return Outputs(self.match_head(pooled.tanh()), word_logits, None)
+
+        if len(regions.layout.masked):
+            region_logits = self.region_head(vision.index_select(0, regions.layout.masked))
+        pooled = functional.dropout(self._fuse(pooled.relu(), vision, regions), dropout)
+        return Outputs(self.match_head(pooled), word_logits, region_logits)
+
+    def _fuse(self, pooled_text: Tensor, vision: Tensor, regions: RegionInputs) -> Tensor:
+        images = _pool(self.vision_pooler, vision, regions.layout.pooled).relu()
+        images = images.index_select(0, regions.option_images)
+        return pooled_text * images if self.config.fusion_method == "mul" else pooled_text + images
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """Copies `weights` in and draws the others afresh. Returns the names of the fresh ones."""
+        fresh = []
+        for name, parameter in self.named_parameters():
+            if name in weights:
+                parameter.copy_(weights[name])
+                continue
+            fresh.append(name)
+            if parameter.dim() > 1:
+                parameter.normal_(0, INITIAL_DEVIATION)
+            else:
+                parameter.fill_(1 if name.endswith("norm.weight") else 0)
+        return fresh
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        """Those that may be bf16. Tables, norms, boxes and the path to the score stay float32."""
+        precise = ("pooler", "match_head", "boxes")
+        return [
+            parameter
+            for name, module in self.named_modules()
+            if isinstance(module, Linear) and not name.endswith(precise)
+            for parameter in module.parameters()
+        ]
+
+    def compute_in(self, dtype: torch.dtype) -> "Model":
+        """For scoring alone: it discards the float32 values that training needs."""
+        for parameter in self.compute_parameters():
+            parameter.data = parameter.data.to(dtype)
+        return self
+
+
+def _pool(pooler: Linear, rows: Tensor, pooled: Tensor) -> Tensor:
+    return pooler(rows.index_select(0, pooled).to(pooler.weight.dtype))

@@ -1,0 +1,79 @@
+"""Whether a checkpoint and a set of shards mean the same words and the same features."""
+
+from dataclasses import replace
+
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint, tokenizer_loader
+
+VOCABULARY_WEIGHTS = ("encoder.text_embedding.words", "word_head.bias")
+FEATURE_WEIGHTS = ("encoder.region_embedding.features.", "region_head.decoder.")
+
+
+def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> None:
+    if mismatch := _vocabulary_mismatch(checkpoint, split) or _feature_mismatch(checkpoint, split):
+        raise InputError(f"{mismatch} {remedy}".strip())
+
+
+def adapt(checkpoint: Checkpoint, split: Split) -> Checkpoint:
+    """The checkpoint resized for the split, without the weights that assumed other inputs."""
+    manifest, stale = split.manifest, list[str]()
+    if _vocabulary_mismatch(checkpoint, split):
+        checkpoint = replace(checkpoint, load_tokenizer=tokenizer_loader(manifest.tokenizer))
+        config = replace(checkpoint.config, vocab_size=checkpoint.tokenizer.size)
+        checkpoint, stale = replace(checkpoint, config=config), [*VOCABULARY_WEIGHTS]
+    if _feature_mismatch(checkpoint, split):
+        checkpoint, stale = with_features(checkpoint, split), [*stale, *FEATURE_WEIGHTS]
+    weights = {n: w for n, w in checkpoint.weights.items() if not n.startswith(tuple(stale))}
+    return replace(checkpoint, weights=weights)
+
+
+def with_features(checkpoint: Checkpoint, split: Split) -> Checkpoint:
+    """Describes a two-stream model of the split's features."""
+    manifest, config = split.manifest, checkpoint.config
+    config = replace(
+        config,
+        v_feature_size=_feature_width(split),
+        v_target_size=manifest.classes or config.v_target_size,
+    )
+    return replace(checkpoint, config=config, feature_source=manifest.feature_source)
+
+
+def _feature_width(split: Split) -> int:
+    if split.manifest.feature_width is None:
+        raise InputError(
+            f"{split.folder} has no region features, which a two-stream model needs. Shard it "
+            "with --features, or use a language-only model (visdial_text, visdial_text_fast)."
+        )
+    return split.manifest.feature_width
+
+
+def _vocabulary_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
+    tokenizer = checkpoint.tokenizer
+    if tokenizer.size > checkpoint.config.vocab_size:
+        raise InputError(
+            f"{checkpoint.source} has {checkpoint.config.vocab_size} word embeddings, but the "
+            f"tokenizer {tokenizer.name} has {tokenizer.size} entries. Name the "
+            "model's own tokenizer with --text-encoder."
+        )
+    if tokenizer.vocabulary_hash == split.manifest.vocabulary_hash:
+        return None
+    return (
+        f"{split.folder} was tokenised with {split.manifest.tokenizer}, but {checkpoint.source} "
+        f"has another vocabulary. Shard again with --text-encoder {tokenizer.name}."
+    )
+
+
+def _feature_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
+    manifest, config = split.manifest, checkpoint.config
+    if not config.two_stream:
+        return None
+    found = manifest.feature_source, _feature_width(split), manifest.classes or config.v_target_size
+    expected = checkpoint.feature_source, config.v_feature_size, config.v_target_size
+    if found == expected:
+        return None
+    describe = "{} features ({} wide, {} classes)".format
+    return (
+        f"{split.folder} holds {describe(*found)}, but {checkpoint.source} was trained on "
+        f"{describe(*expected)}. Shard the features that it was trained on."
+    )

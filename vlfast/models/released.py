@@ -1,0 +1,133 @@
+"""The key names of BERT, ViLBERT and VisDial-BERT, and their conversion to ours."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vlfast.console import say
+from vlfast.errors import InputError
+from vlfast.models.config import EncoderConfig
+from vlfast.models.encoder import SEGMENTS
+from vlfast.models.model import INITIAL_DEVIATION, Model
+
+TOKEN_TYPES = "bert.embeddings.token_type_embeddings.weight"
+EXTENSION = "bert.embeddings.token_type_embeddings_extension.weight"
+
+# Our modules outside the layers, and the released ones.
+_MODULES = {
+    "encoder.text_embedding.norm": "bert.embeddings.LayerNorm",
+    "encoder.region_embedding.features": "bert.v_embeddings.image_embeddings",
+    "encoder.region_embedding.boxes": "bert.v_embeddings.image_location_embeddings",
+    "encoder.region_embedding.norm": "bert.v_embeddings.LayerNorm",
+    "vision_pooler": "bert.v_pooler.dense",
+    "word_head": "cls.predictions",
+    "word_head.transform.linear": "cls.predictions.transform.dense",
+    "word_head.transform.norm": "cls.predictions.transform.LayerNorm",
+    "region_head.transform.linear": "cls.imagePredictions.transform.dense",
+    "region_head.transform.norm": "cls.imagePredictions.transform.LayerNorm",
+    "region_head.decoder": "cls.imagePredictions.decoder",
+}
+_ONE_STREAM = {"text_pooler": "bert.pooler.dense", "match_head": "cls.seq_relationship"}
+_TWO_STREAM = {"text_pooler": "bert.t_pooler.dense", "match_head": "cls.bi_seq_relationship"}
+_TABLES = {
+    "words": ["bert.embeddings.word_embeddings.weight"],
+    "positions": ["bert.embeddings.position_embeddings.weight"],
+    "segments": [TOKEN_TYPES, EXTENSION],
+}
+
+# Stored by the released code, but tied to another weight, never read, or another task's head.
+_UNUSED = re.compile(
+    r"cls\.predictions\.decoder\.|bert\.embeddings\.(sep_embeddings|position_ids|token_type_ids)"
+    r"|.*\.biOutput\.q_dense|inconsistency_head\.|vil_prediction\.|(vil|vision|linguisic)_logit\."
+)
+
+
+def released_keys(name: str, two_stream: bool) -> list[str]:
+    """The released keys whose tensors, concatenated, make our parameter `name`."""
+    module, _, leaf = name.rpartition(".")
+    if leaf in _TABLES:
+        return _TABLES[leaf]
+    outside = _MODULES | (_TWO_STREAM if two_stream else _ONE_STREAM)
+    if module in outside:
+        return [f"{outside[module]}.{leaf}"]
+
+    _, stack, index, part = module.split(".", 3)
+    if stack == "connections":
+        stream, part = part.split(".", 1)
+        number, side = ("2", "t_") if stream == "text" else ("1", "v_")
+        layer, scope, output = "c_layer", "biattention", "biOutput"
+    else:
+        number = side = ""
+        layer = "layer" if stack == "text_layers" else "v_layer"
+        scope, output = "attention.self", "attention.output"
+    parts = {
+        "qkv": [f"{scope}.{role}{number}" for role in ("query", "key", "value")],
+        "attended.linear": [f"{output}.dense{number}"],
+        "attended.norm": [f"{output}.LayerNorm{number}"],
+        "expand": [f"{side}intermediate.dense"],
+        "contract.linear": [f"{side}output.dense"],
+        "contract.norm": [f"{side}output.LayerNorm"],
+    }
+    return [f"bert.encoder.{layer}.{index}.{key}.{leaf}" for key in parts[part]]
+
+
+def plain_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Strips the prefixes that wrappers add, and renames old LayerNorm parameters."""
+
+    def plain(key: str) -> str:
+        key = re.sub(r"^(module\.|bert_pretrained\.)*", "", key)
+        key = re.sub(r"^(?=embeddings\.|encoder\.|pooler\.)", "bert.", key)
+        return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
+
+    return {plain(key): tensor for key, tensor in state.items()}
+
+
+def is_two_stream(state: Mapping[str, Tensor]) -> bool:
+    return any(key.startswith(("bert.v_", "bert.encoder.c_layer.")) for key in state)
+
+
+def import_weights(
+    state: Mapping[str, Tensor], config: EncoderConfig, source: object
+) -> dict[str, Tensor]:
+    """Converts a state dict with plain keys. A head may be absent, but only as a whole."""
+    state = dict(state)
+    if EXTENSION not in state:  # BERT and ViLBERT lack it, and no batch of ours selects it
+        rows = torch.randn(SEGMENTS - 2, config.hidden_size, generator=torch.Generator())
+        state[EXTENSION] = rows * INITIAL_DEVIATION
+
+    parameters = dict(Model(config).named_parameters())
+    keys = {name: released_keys(name, config.two_stream) for name in parameters}
+    present = {_part(name) for name in keys if any(key in state for key in keys[name])}
+    present |= {"encoder", "text_pooler", "vision_pooler"} if config.two_stream else {"encoder"}
+    keys = {name: keys[name] for name in keys if _part(name) in present}
+
+    problems = []
+    for name in keys:
+        rows, *columns = parameters[name].shape
+        for key in keys[name]:
+            share = {TOKEN_TYPES: 2, EXTENSION: SEGMENTS - 2}.get(key, rows // len(keys[name]))
+            if key not in state:
+                problems.append(f"{key} is missing")
+            elif list(state[key].shape) != [share, *columns]:
+                problems.append(f"{key} is {list(state[key].shape)}, not {[share, *columns]}")
+    used = {key for group in keys.values() for key in group}
+    extra = sorted(key for key in state.keys() - used if not _UNUSED.match(key))
+    stray = ("bert.encoder.", "bert.embeddings.", "bert.v_")
+    problems += [f"{key} has no place in the model" for key in extra if key.startswith(stray)]
+    if problems:
+        raise InputError(
+            f"{source} does not fit the model. If it is not of the published size, give its JSON "
+            "config (--model-config).\n  " + "\n  ".join(problems)
+        )
+    if extra:
+        say(f"{source}: ignoring {', '.join(extra)}.")
+    return {
+        name: torch.cat([state[key] for key in group]) if len(group) > 1 else state[group[0]]
+        for name, group in keys.items()
+    }
+
+
+def _part(name: str) -> str:
+    return name.partition(".")[0]

@@ -1,0 +1,95 @@
+"""Every named experiment. A variant names only its difference."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from vlfast.visdial.settings import VisDialRecipe
+
+
+def visdial_base() -> VisDialRecipe:
+    """The paper's model: 80 sequences an update, a true and a false answer for each round."""
+    return VisDialRecipe(
+        images=True,
+        attention="joint",
+        objective="nsp",
+        options=2,
+        nsp_weight=1.0,
+        token_mask_rate=0.10,
+        region_mask_rate=0.15,
+        batch_size=40,
+        steps=200_000,
+        lr=2e-5,
+        warmup=10_000,
+        horizon=200_000,
+        min_lr=1e-5,
+        validate_every=10_000,
+    )
+
+
+def visdial_text() -> VisDialRecipe:
+    """The paper's language-only model: 128 sequences an update."""
+    return replace(
+        visdial_base(), images=False, batch_size=64, token_mask_rate=0.15, region_mask_rate=0.0
+    )
+
+
+def visdial_dense() -> VisDialRecipe:
+    """The paper's finetuning on dense relevance, in the mode and with the streams of --init."""
+    return VisDialRecipe(
+        objective="dense",
+        batch_size=10,
+        epochs=10,
+        lr=1e-4,
+        warmup=1_000,
+        horizon=20_000,
+        min_lr=1e-5,
+        select="ndcg",
+    )
+
+
+def visdial_dense_nsp() -> VisDialRecipe:
+    """Dense finetuning that keeps the binary loss, trading NDCG for MRR."""
+    return replace(visdial_dense(), nsp_weight=1.0)
+
+
+def visdial_fast() -> VisDialRecipe:
+    """Shared attention, and a softmax over all options."""
+    return VisDialRecipe(
+        images=True,
+        attention="shared",
+        objective="softmax",
+        token_mask_rate=0.10,
+        region_mask_rate=0.15,
+        batch_size=40,
+        epochs=3,
+        lr=5e-5,
+        warmup=0.1,
+    )
+
+
+def visdial_text_fast() -> VisDialRecipe:
+    """The fast recipe without images."""
+    return replace(visdial_fast(), images=False, token_mask_rate=0.15, region_mask_rate=0.0)
+
+
+RECIPES: dict[str, Callable[[], VisDialRecipe]] = {
+    recipe.__name__: recipe
+    for recipe in (
+        visdial_base,
+        visdial_dense,
+        visdial_dense_nsp,
+        visdial_fast,
+        visdial_text,
+        visdial_text_fast,
+    )
+}
+
+
+def demo_recipe(recipe: VisDialRecipe) -> VisDialRecipe:
+    """The recipe at the demo's scale: a tiny model from random weights, trained for seconds."""
+    recipe = replace(recipe, horizon=None, min_lr=0.0, dropout=0.0, validate_every=1000)
+    if recipe.objective == "dense":
+        return replace(recipe, batch_size=4, steps=20, epochs=None, lr=1e-4, warmup=0.1)
+    if recipe.objective == "softmax":
+        return replace(recipe, batch_size=8, steps=500, epochs=None, lr=3e-3, warmup=0.1)
+    return replace(recipe, batch_size=32, steps=800, lr=3e-3, warmup=0.1)

@@ -1,0 +1,160 @@
+"""Packs pieces of rounds into the encoder's inputs and the labels of its masked rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.ops.dispatch import extension
+from vlfast.ops.plan import AttentionPlan
+from vlfast.visdial.rounds import Image
+from vlfast.visdial.splitting import Piece
+
+NO_LABEL = -1
+Ints = NDArray[np.int32]
+
+# The columns of a stream's groups.
+START, COMMON_END, END, KEPT_START, KEPT_END = range(5)
+
+
+@dataclass(frozen=True)
+class Masking:
+    tokenizer: Tokenizer
+    token_rate: float
+    region_rate: float
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What goes through the model at once."""
+
+    inputs: Inputs
+    word_labels: Tensor  # [masked tokens]; filler is NO_LABEL
+    region_targets: Tensor | None  # [masked regions, classes]; filler is zero
+    masked_words: int
+    masked_regions: int
+
+
+def bucket(count: int, steps: int) -> int:
+    """Rounds up to one of `steps` sizes per doubling."""
+    step = max(64, 2 ** count.bit_length() // (2 * steps))
+    return -(-count // step) * step
+
+
+def pack(
+    pieces: list[Piece], shared: bool, masking: Masking | None = None, bucketed: bool = False
+) -> Chunk:
+    """`bucketed` adds filler so that chunks take few distinct shapes, as CUDA graphs need."""
+
+    def size(count: int, steps: int = 8) -> int:
+        return bucket(count, steps) if bucketed else count
+
+    images, fields = _region_table(pieces, distinct=masking is None)
+    specials, rates = (0, 0, 0), (0.0, 0.0)
+    if masking:
+        specials = masking.tokenizer.cls, masking.tokenizer.sep, masking.tokenizer.mask
+        rates = masking.token_rate, masking.region_rate
+    packed = extension.pack_rounds(fields, shared, *specials, *rates)
+
+    rows, words = size(len(packed["tokens"])), packed["text"]["labels"]
+    own = _padded(packed["own"], rows) if shared else None
+    text = TextInputs(
+        *(_tensor(packed[name], rows) for name in ("tokens", "segments", "positions")),
+        _layout(packed["text"], rows, own, size(len(words), 2)),
+    )
+    word_labels = _tensor(words, len(text.layout.masked), NO_LABEL).long()
+    if not images:
+        return Chunk(Inputs(text, None), word_labels, None, len(words), 0)
+
+    chosen = packed["vision"]["labels"]
+    most = max(len(image.boxes) for image in images)
+    table_rows = len(images) * most if bucketed else sum(len(image.boxes) for image in images)
+    vision_rows = len(packed["vision"]["groups"]) * most if bucketed else len(packed["sources"])
+    features = _stack([image.features for image in images], table_rows)
+    features[packed["zeroed"]] = 0
+
+    text_groups, vision_groups = packed["text"]["groups"], packed["vision"]["groups"]
+    visible, visible_rows, seen = None, rows, text_groups[:, [START, COMMON_END]]
+    if shared:  # regions never see an option, so only context rows need keys and values
+        visible_rows = size(len(packed["context_rows"]), 2)
+        visible = _tensor(packed["context_rows"], visible_rows)
+        lengths = seen[:, 1] - seen[:, 0]
+        ends = lengths.cumsum(dtype=np.int32)
+        seen = np.stack([ends - lengths, ends], 1)
+    image_rows = vision_groups[:, [START, END]]
+    regions = RegionInputs(
+        features=torch.from_numpy(features),
+        boxes=torch.from_numpy(_stack([image.boxes for image in images], table_rows)),
+        sources=_tensor(packed["sources"], vision_rows),
+        layout=_layout(packed["vision"], vision_rows, None, size(len(chosen), 2)),
+        option_images=torch.from_numpy(packed["option_images"]),
+        visible_text=visible,
+        to_text=_plan(image_rows, seen, None, vision_rows, visible_rows),
+        from_text=_plan(text_groups[:, [START, END]], image_rows, None, rows, vision_rows),
+    )
+    targets = _targets(images, chosen, len(regions.layout.masked)) if len(chosen) else None
+    return Chunk(Inputs(text, regions), word_labels, targets, len(words), len(chosen))
+
+
+def _region_table(pieces: list[Piece], distinct: bool) -> tuple[list[Image], list[tuple[Any, ...]]]:
+    """The images in table order, and each piece as the extension takes it.
+
+    With `distinct`, neighbouring rounds share their image's rows; masking needs a copy for each.
+    """
+    images: list[Image] = []
+    fields = []
+    start = count = 0
+    for piece in pieces:
+        image = piece.example.image
+        if image and not (distinct and images and images[-1] is image):
+            images.append(image)
+            start, count = start + count, len(image.boxes)
+        fields.append((piece.example.round, piece.first, piece.end, start, count))
+    return images, fields
+
+
+def _layout(stream: dict[str, Ints], rows: int, own: Ints | None, masked: int) -> Layout:
+    groups = stream["groups"]
+    keys = groups[:, [START, COMMON_END]]
+    kept = _padded(stream["kept"], len(stream["pooled"]) + masked)
+    kept_own = None if own is None else own[kept]
+    return Layout(
+        plan=_plan(groups[:, [START, END]], keys, own, rows, rows),
+        kept=torch.from_numpy(kept),
+        kept_plan=_plan(groups[:, [KEPT_START, KEPT_END]], keys, kept_own, len(kept), rows),
+        pooled=torch.from_numpy(stream["pooled"]),
+        masked=_tensor(stream["masked"], masked),
+    )
+
+
+def _plan(queries: Ints, keys: Ints, own: Ints | None, rows: int, key_rows: int) -> AttentionPlan:
+    return AttentionPlan.build(
+        np.ascontiguousarray(np.hstack([queries, keys])), own, rows, key_rows
+    )
+
+
+def _targets(images: list[Image], chosen: Ints, rows: int) -> Tensor:
+    table = np.concatenate([image.classes for image in images if image.classes is not None])
+    return _tensor(table[chosen], rows)
+
+
+def _stack(arrays: list[NDArray[Any]], rows: int) -> NDArray[Any]:
+    filler = np.zeros((rows - sum(map(len, arrays)), arrays[0].shape[1]), arrays[0].dtype)
+    return np.concatenate([*arrays, filler])
+
+
+def _padded(array: NDArray[Any], rows: int, fill: int = 0) -> NDArray[Any]:
+    if len(array) == rows:
+        return array
+    return np.concatenate(
+        [array, np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)]
+    )
+
+
+def _tensor(array: NDArray[Any], rows: int, fill: int = 0) -> Tensor:
+    return torch.from_numpy(_padded(array, rows, fill))

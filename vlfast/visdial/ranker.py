@@ -1,0 +1,154 @@
+"""Ranks answers to single questions, from text or from tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from vlfast.data.regions import Regions, region_rows
+from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.loader import to_device
+from vlfast.engine.settings import Precision
+from vlfast.errors import InputError
+from vlfast.metrics import option_ranks
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint
+from vlfast.models.encoder import SEGMENTS
+from vlfast.ops.dispatch import extension
+from vlfast.visdial.rounds import Example, Image, round_rules
+from vlfast.visdial.scoring import ScoringBatch
+from vlfast.visdial.settings import InputSettings
+from vlfast.visdial.splitting import row_budget
+
+Values = Tensor | ArrayLike
+
+
+class Ranked(NamedTuple):
+    option: str
+    score: float  # z0 - z1
+
+
+class Ranker:
+    """A trained model, with the input settings that it was trained with."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.model = checkpoint.scoring_model().compute_in(dtype).to(device)
+        self.inputs = InputSettings.of(checkpoint.inputs)
+        self._load_tokenizer = checkpoint.load_tokenizer
+        self._max_rows = row_budget(self.model, dtype, training=False)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | Path,
+        config: str | Path | None = None,
+        device: str | torch.device | None = None,
+        precision: Precision = "auto",
+    ) -> "Ranker":
+        """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`."""
+        chosen = choose_device(device)
+        checkpoint = load_checkpoint(Path(path), Path(config) if config else None)
+        return cls(checkpoint, chosen, compute_dtype(precision, chosen))
+
+    def rank(
+        self,
+        caption: str,
+        history: Sequence[tuple[str, str]],
+        question: str,
+        options: Sequence[str],
+        regions: Regions | tuple[Values, Values] | None = None,
+    ) -> list[Ranked]:
+        """The options with their scores, best first. Ties keep their order.
+
+        `history` is the earlier (question, answer) pairs, oldest first. A two-stream model needs
+        `regions`: a detector's `Regions`, or the features and boxes that `score_tokens` takes.
+        """
+        if isinstance(options, str) or not len(options):
+            raise InputError("options must be a list of at least one answer.")
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in history):
+            raise InputError("history must be a list of (question, answer) pairs.")
+        options = list(options)
+        dialog = [caption, *(text for pair in history for text in pair), question]
+        tokenizer = self._load_tokenizer()
+        tokens, offsets = tokenizer.encode(dialog + options)
+        _indices("the tokenizer's ids", [tokenizer.size - 1], self.model.config.vocab_size)
+        request = tokens, offsets, len(history), len(dialog), len(options), -1, 0
+        rules = round_rules(self.inputs, self.model.config, tokenizer)
+        (one,) = extension.build_rounds([request], **rules)
+
+        if isinstance(regions, Regions):
+            rows = region_rows(regions)
+            regions = rows.features, rows.boxes
+        if not (regions is None or (isinstance(regions, tuple | list) and len(regions) == 2)):
+            raise InputError("regions must be a vlfast.visdial.Regions, or (features, boxes).")
+        scores = self._score(one, *(regions or (None, None)))
+        return [Ranked(options[i], scores[i].item()) for i in option_ranks(scores).argsort()]
+
+    def score_tokens(
+        self,
+        context_ids: Sequence[int],
+        context_segments: Sequence[int],
+        option_ids: Sequence[Sequence[int]],
+        features: Values | None = None,
+        boxes: Values | None = None,
+    ) -> Tensor:
+        """z0 - z1 for each option, as float32 on the CPU.
+
+        The context is `CLS ... SEP`, each option ends in `SEP`, and neither is cut. `features`
+        [n, width] and `boxes` [n, 5] start with the whole-image row.
+        """
+        config = self.model.config
+        context = _indices("context_ids", context_ids, config.vocab_size)
+        segments = _indices("context_segments", context_segments, SEGMENTS)
+        options = [_indices("each of option_ids", ids, config.vocab_size) for ids in option_ids]
+        if len(segments) != len(context) or not options:
+            raise InputError("Give one segment for each context id, and at least one option.")
+        if (length := len(context) + max(map(len, options))) > config.max_position_embeddings:
+            raise InputError(
+                f"The context and the longest option have {length} tokens, but the model has "
+                f"{config.max_position_embeddings} positions. Drop the oldest rounds."
+            )
+        return self._score(extension.Round(context, segments, options), features, boxes)
+
+    def _score(self, one: Any, features: Values | None, boxes: Values | None) -> Tensor:
+        image = self._image(features, boxes) if self.model.config.two_stream else None
+        batch = ScoringBatch.of([Example(one, image)], self.inputs.shared, self._max_rows)
+        scores = to_device(batch, self.model.device).score(self.model)[0].cpu()
+        if scores.isnan().any():
+            raise InputError(
+                "The model scored NaN. Its weights are damaged; use another checkpoint."
+            )
+        return scores
+
+    def _image(self, features: Values | None, boxes: Values | None) -> Image:
+        if features is None or boxes is None:
+            raise InputError("This is a two-stream model: give the image's regions.")
+        image, width = (_floats(features), _floats(boxes)), self.model.config.v_feature_size
+        count = image[0].size // width
+        if not count or [array.shape for array in image] != [(count, width), (count, 5)]:
+            raise InputError(
+                f"Expected features [n, {width}] and boxes [n, 5], with the whole-image row first, "
+                f"but got {list(image[0].shape)} and {list(image[1].shape)}. For boxes in pixels, "
+                "give rank() a vlfast.visdial.Regions."
+            )
+        if not all(np.isfinite(array).all() for array in image):
+            raise InputError("The features or boxes hold NaN or infinity. Extract them again.")
+        return Image(*(array[: self.inputs.max_regions] for array in image))
+
+
+def _floats(values: Values) -> NDArray[np.float32]:
+    if isinstance(values, Tensor):
+        return values.float().numpy(force=True)
+    return np.asarray(values, np.float32)
+
+
+def _indices(name: str, values: Sequence[int], count: int) -> list[int]:
+    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
+        raise InputError(f"{name} must be a list of at least one int.")
+    if array.min() < 0 or array.max() >= count:
+        raise InputError(f"{name} must lie between 0 and {count - 1} for this model.")
+    return array.tolist()

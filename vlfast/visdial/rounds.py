@@ -1,0 +1,138 @@
+"""Reads rounds from shards: each one's context, options and image."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.errors import InputError
+from vlfast.models.config import EncoderConfig
+from vlfast.ops.dispatch import extension
+from vlfast.visdial.settings import InputSettings, LongDialogs
+
+Indices = NDArray[np.integer]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Row 0 is the whole image."""
+
+    features: NDArray[np.floating]  # [rows, width]
+    boxes: NDArray[np.floating]  # [rows, 5]
+    classes: NDArray[np.floating] | None = None  # [rows, classes]
+
+
+@dataclass(frozen=True)
+class Example:
+    round: Any  # the extension's Round: a context and its options, as tokens
+    image: Image | None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How training reads a round: the true option first, then random others."""
+
+    options: int
+    seed: int
+    fit_answer: bool  # cut the history to fit the true answer, not the longest option
+    classes: bool  # also read the regions' class distributions
+
+
+def round_rules(
+    inputs: InputSettings,
+    config: EncoderConfig,
+    tokenizer: Tokenizer,
+    sampling: Sampling | None = None,
+) -> dict[str, int]:
+    """The arguments of `extension.build_rounds`, within the model's number of positions."""
+    positions = config.max_position_embeddings
+    return {
+        "cls": tokenizer.cls,
+        "sep": tokenizer.sep,
+        "max_rounds": inputs.history_rounds + 1,
+        "max_length": positions if inputs.shared else min(inputs.max_length, positions),
+        "max_context": min(inputs.context_length, positions * 7 // 8) if inputs.shared else 0,
+        "sample": sampling.options if sampling else 0,
+        "fit_answer": bool(sampling and sampling.fit_answer),
+    }
+
+
+def open_split(data: Path, name: str) -> Split:
+    split = Split(data, name)
+    if split.manifest.method != "visdial":
+        raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VisDial's.")
+    return split
+
+
+class RoundReader:
+    def __init__(
+        self, split: Split, inputs: InputSettings, config: EncoderConfig, tokenizer: Tokenizer
+    ) -> None:
+        self.split, self.inputs, self.config, self.tokenizer = split, inputs, config, tokenizer
+        self.table = split.items["rounds"]
+        self.options: int = split.manifest.details["options"]
+
+    def select(
+        self,
+        usable: NDArray[np.bool_] | bool,
+        long_dialogs: LongDialogs,
+        answer: str = "longest_option",
+    ) -> Indices:
+        """The usable rounds. "discard" drops dialogs that outgrow the limit with their `answer`."""
+        table, limit = self.table, self.inputs.max_length
+        too_long = table["context_length"] + table[answer] + 1 > limit
+        dropped = np.unique(table["sample"][too_long & (long_dialogs == "discard")])
+        items = np.flatnonzero(usable & ~np.isin(table["sample"], dropped))
+        if not len(items):
+            raise InputError(
+                f"Every dialog in {self.split.folder} is longer than {limit} tokens. "
+                "Use --long-dialogs truncate."
+            )
+        if len(dropped):
+            say(f"{self.split.folder}: discarding {len(dropped):,} dialogs over {limit} tokens.")
+        return items
+
+    def read(
+        self, items: Indices, sampling: Sampling | None = None, epoch: int = 0
+    ) -> list[Example]:
+        """Without `sampling`, every distinct option in file order."""
+        names = "sample", "round", "first_option", "gt_index"
+        samples, *columns = (self.table[name][items].tolist() for name in names)
+        read = self.split.read
+        dialogs = {
+            sample: (read(sample, "tokens"), read(sample, "offsets")) for sample in set(samples)
+        }
+        first_key = 0
+        if sampling:
+            entropy = np.random.SeedSequence([sampling.seed, epoch])
+            first_key = int(entropy.generate_state(1, np.uint64)[0])
+        requests = [
+            (*dialogs[sample], position, first, self.options, answer, first_key ^ item)
+            for item, sample, position, first, answer in zip(
+                items.tolist(), samples, *columns, strict=True
+            )
+        ]
+        rules = round_rules(self.inputs, self.config, self.tokenizer, sampling)
+        rounds = extension.build_rounds(requests, **rules)
+        classes = bool(sampling and sampling.classes)
+        images = {sample: self._image(sample, classes) for sample in dialogs}
+        return [Example(one, images[sample]) for one, sample in zip(rounds, samples, strict=True)]
+
+    def relevance(self, items: Indices) -> NDArray[np.float32]:
+        """[items, options] for dense rounds, in file order."""
+        rows = [self.split.read(sample, "relevance") for sample in self.table["sample"][items]]
+        return np.array(rows, np.float32).reshape(len(items), self.options)
+
+    def _image(self, sample: int, classes: bool) -> Image | None:
+        if not self.config.two_stream:
+            return None
+
+        def rows(member: str) -> NDArray[np.floating]:
+            return self.split.read(sample, member)[: self.inputs.max_regions]
+
+        return Image(rows("features"), rows("boxes"), rows("classes") if classes else None)

@@ -1,0 +1,94 @@
+"""Scores every option of many rounds."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlfast.console import progress
+from vlfast.engine.loader import prefetch
+from vlfast.errors import InputError
+from vlfast.metrics import round_metrics
+from vlfast.models.model import Model
+from vlfast.visdial.losses import ranking_score
+from vlfast.visdial.packing import Chunk, pack
+from vlfast.visdial.rounds import Example, Indices, RoundReader
+from vlfast.visdial.splitting import split_rounds
+
+
+@dataclass(frozen=True)
+class ScoringBatch:
+    chunks: list[Chunk]
+    slots: Tensor  # [rounds, options]: each option's place among the chunks' distinct options
+
+    @classmethod
+    def of(cls, examples: list[Example], shared: bool, max_rows: int) -> "ScoringBatch":
+        passes = split_rounds(examples, shared, max_rows)
+        slots = np.stack([example.round.slots for example in examples])
+        counts = slots.max(1, keepdims=True) + 1
+        return cls(
+            [pack(pieces, shared) for chunks in passes for pieces in chunks],
+            torch.from_numpy(slots + counts.cumsum(0) - counts),
+        )
+
+    @torch.no_grad()
+    def score(self, model: Model) -> Tensor:
+        logits = torch.cat([model(chunk.inputs).match for chunk in self.chunks])
+        return ranking_score(logits)[self.slots]
+
+
+def score_rounds(
+    model: Model, reader: RoundReader, items: Indices, max_rows: int, workers: int
+) -> Tensor:
+    """[items, options] on the model's device, in file order."""
+
+    def build(group: Indices) -> ScoringBatch:
+        return ScoringBatch.of(reader.read(group), reader.inputs.shared, max_rows)
+
+    parts = []
+    with (
+        progress("score", len(items), "rounds") as advance,
+        closing(
+            prefetch(build, _groups(reader, items, max_rows), model.device, workers)
+        ) as batches,
+    ):
+        for batch in batches:
+            parts.append(batch.score(model))
+            advance(len(batch.slots))
+    scores = torch.cat(parts)
+
+    if broken := scores.isnan().any(1).nonzero().flatten().tolist():
+        image, number = (reader.table[name][items[broken[0]]] for name in ("image_id", "round_id"))
+        raise InputError(
+            f"The model scored NaN in {len(broken)} rounds of {reader.split.folder}, first for "
+            f"image {image}, round {number}. Its weights are damaged; use another checkpoint."
+        )
+    return scores
+
+
+def measure(
+    scores: Tensor | NDArray[np.floating], reader: RoundReader, items: Indices
+) -> dict[str, float]:
+    """The metrics of `score_rounds`' result. Every round must have a true answer."""
+    dense = np.flatnonzero(reader.table["dense"][items])
+    labels = (dense, reader.relevance(items[dense])) if len(dense) else ()
+    return round_metrics(scores, reader.table["gt_index"][items], *labels)
+
+
+def _groups(reader: RoundReader, items: Indices, max_rows: int) -> Iterable[Indices]:
+    """Runs of items that fill one chunk each, judging by their uncut lengths in the index."""
+    table, inputs = reader.table, reader.inputs
+    common = table["context_length"][items].astype(np.int64)
+    if reader.config.two_stream:
+        common += np.minimum(table["regions"][items], inputs.max_regions)
+    rows = common * (1 if inputs.shared else reader.options)
+    totals = np.concatenate([[0], (rows + table["option_tokens"][items] + reader.options).cumsum()])
+    start = 0
+    while start < len(items):
+        end = max(int(np.searchsorted(totals, totals[start] + max_rows, "right")) - 1, start + 1)
+        yield items[start:end]
+        start = end

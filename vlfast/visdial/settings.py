@@ -1,0 +1,101 @@
+"""VisDial's settings. Each recipe field is a flag, and its docstring is the help."""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.engine.settings import Training, require_range
+from vlfast.errors import InputError
+
+Attention = Literal["joint", "shared"]
+LongDialogs = Literal["truncate", "discard"]
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    """How a model reads a round. Checkpoints record these; the defaults are the paper's."""
+
+    attention: Attention = "joint"
+    history_rounds: int = 10
+    max_length: int = 256
+    context_length: int = 224
+    max_regions: int = 37
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "InputSettings":
+        """Takes its own fields from `values`, other than those that are None."""
+        names = [field.name for field in fields(cls)]
+        return cls(**{name: values[name] for name in names if values.get(name) is not None})
+
+    @property
+    def shared(self) -> bool:
+        return self.attention == "shared"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisDialRecipe(Training):
+    """Trains VisDial-BERT. An item is a round, so --batch-size counts rounds."""
+
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
+    model_config: Path | None = None
+    """A ViLBERT JSON with the sizes of a released --init file, or of a new second stream."""
+    images: bool | None = None
+    """Whether the model has the second stream. None follows --init."""
+    adapt: bool = False
+    """Lets --init take data with other features or another vocabulary, by resetting the layers
+    that depend on them."""
+
+    attention: Attention | None = None
+    """joint is the paper's model, and shared encodes a round's context once for all options.
+    Here and in the next four, None follows --init, or else takes the paper's value."""
+    history_rounds: int | None = None
+    """Earlier rounds in the context, the caption counting as one (10)."""
+    max_length: int | None = None
+    """Tokens in a joint sequence (256)."""
+    context_length: int | None = None
+    """Tokens in a shared context (224)."""
+    max_regions: int | None = None
+    """Rows of an image, the whole-image row included (37)."""
+    long_dialogs: LongDialogs = "truncate"
+    """truncate drops a long round's oldest history. discard drops whole dialogs, as the released
+    code does."""
+
+    objective: Literal["nsp", "softmax", "dense"]
+    """nsp classifies each option alone; softmax picks the true one; dense fits relevance."""
+    options: int | None = None
+    """Options per training round: the true one and random others. None is all of them."""
+    nsp_weight: float = 0.0
+    """The weight of the binary loss, alone or beside another objective."""
+    dense_target: Literal["softmax", "normalised"] = "softmax"
+    """softmax(r), as released, or r / sum(r), skipping rounds with no relevant option."""
+    dense_score: Literal["z0", "difference"] = "z0"
+    """What the dense loss reads: the class-0 logit, as released, or the ranking score z0 - z1."""
+    token_mask_rate: float = 0.0
+    word_weight: float = 1.0
+    """The weight of the masked-word loss."""
+    region_mask_rate: float = 0.0
+    region_weight: float = 1.0
+    """The weight of the masked-region loss."""
+    dropout: float = 0.1
+    image_lr: float | None = None
+    """The peak rate outside BERT's embeddings, layers and word head. None is --lr."""
+
+    select: Literal["mrr", "r1", "r5", "r10", "mean_rank", "ndcg"] = "mrr"
+    """The validation metric that chooses best/."""
+    val_dialogs: int | None = None
+    """Validates on this many dialogs from the start of the split. None is all of them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, math.inf, "history_rounds", "image_lr")
+        require_range(self, 0, math.inf, "nsp_weight", "word_weight", "region_weight")
+        require_range(self, 1, math.inf, "max_regions", "val_dialogs")
+        require_range(self, 2, math.inf, "options")
+        require_range(self, 8, math.inf, "max_length", "context_length")
+        require_range(self, 0, 1, "token_mask_rate", "region_mask_rate")
+        require_range(self, 0, 0.99, "dropout")
+        if self.objective == "nsp" and not self.nsp_weight:
+            raise InputError("--objective nsp needs an --nsp-weight above 0.")

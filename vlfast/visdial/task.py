@@ -1,0 +1,205 @@
+"""VisDial as the training loop sees it: a model, batches, losses and metrics."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recompute
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.task import Group, Pass
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
+from vlfast.models.provenance import require_match
+from vlfast.models.released import released_keys
+from vlfast.visdial import losses
+from vlfast.visdial.packing import Chunk, Masking, pack
+from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
+from vlfast.visdial.scoring import measure, score_rounds
+from vlfast.visdial.settings import InputSettings, VisDialRecipe
+from vlfast.visdial.splitting import Piece, row_budget, split_rounds
+from vlfast.visdial.start import starting_checkpoint, starting_model
+
+BERT_KEYS = ("bert.embeddings.", "bert.encoder.layer.", "cls.predictions.")
+
+
+@dataclass(frozen=True)
+class RoundBatch:
+    """Whole rounds with the same number of options each, the true one first."""
+
+    chunks: list[Chunk]
+    targets: Tensor | None  # [rounds, options], for the dense loss
+
+
+class VisDialTask:
+    def __init__(self, recipe: VisDialRecipe, resume: Path | None = None) -> None:
+        assert recipe.data is not None
+        self.recipe = recipe
+        device = choose_device(recipe.device)
+        split = open_split(recipe.data, recipe.train_split)
+        start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
+        require_match(start, split)
+        self.inputs = InputSettings.of(start.inputs)
+        self.reader = RoundReader(split, self.inputs, start.config, start.tokenizer)
+        self.items = self._training_items()
+        self.item_shards = split.sample_shards[self.reader.table["sample"][self.items]]
+        self.fingerprint = split.manifest.fingerprint
+
+        self._validation: tuple[RoundReader, Indices] | None = None
+        if Split.exists(recipe.data, recipe.val_split):
+            val = open_split(recipe.data, recipe.val_split)
+            require_match(start, val)
+            reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
+            self._validation = reader, self._validation_items(reader)
+            self.fingerprint += val.manifest.fingerprint
+        elif recipe.val_split != VisDialRecipe.val_split:
+            open_split(recipe.data, recipe.val_split)  # raises, listing the splits
+        else:
+            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
+
+        region_rate = recipe.region_mask_rate if start.config.two_stream else 0.0
+        if region_rate and not split.manifest.classes:
+            say(f"{split.folder} has no class distributions: training omits the region loss.")
+            region_rate = 0.0
+        self.masking = Masking(start.tokenizer, recipe.token_mask_rate, region_rate)
+        self.sampling = Sampling(
+            options=min(recipe.options or self.reader.options, self.reader.options),
+            seed=recipe.seed,
+            fit_answer=recipe.long_dialogs == "discard" and recipe.objective == "nsp",
+            classes=region_rate > 0,
+        )
+
+        self.model = starting_model(start, recipe).to(device)
+        self._description = replace(start, weights={})
+        dtype = compute_dtype(recipe.precision, device)
+        self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
+        self.graphed = False
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        return self.model.compute_parameters()
+
+    def group(self, name: str) -> Group:
+        """The released code's groups, by its names: so the norms after co-attention decay."""
+        recipe, key = self.recipe, released_keys(name, self.model.config.two_stream)[0]
+        rate = (
+            recipe.lr if key.startswith(BERT_KEYS) or recipe.image_lr is None else recipe.image_lr
+        )
+        return Group(
+            rate, 0.0 if "bias" in key or "LayerNorm.weight" in key else recipe.weight_decay
+        )
+
+    def passes(self, epoch: int, items: Indices) -> list[Pass[RoundBatch]]:
+        items = self.items[items]
+        examples = self.reader.read(items, self.sampling, epoch)
+        targets = None
+        if self.recipe.objective == "dense":
+            order = np.stack([example.round.option_ids for example in examples])
+            relevance = torch.from_numpy(np.take_along_axis(self.reader.relevance(items), order, 1))
+            targets = losses.dense_targets(relevance, self.recipe.dense_target == "normalised")
+
+        passes, end = [], 0
+        for chunks in split_rounds(examples, self.inputs.shared, self.max_rows):
+            start, end = end, end + len(chunks[0])
+            passes.append(self._pass(chunks, None if targets is None else targets[start:end]))
+        return passes
+
+    def _pass(self, pieces: list[list[Piece]], targets: Tensor | None) -> Pass[RoundBatch]:
+        recipe, rounds = self.recipe, len(pieces[0])
+        capturable = self.graphed and len(pieces) == 1
+        chunks = [pack(part, self.inputs.shared, self.masking, capturable) for part in pieces]
+        counts = {}
+        if recipe.nsp_weight:
+            counts["nsp"] = rounds * self.sampling.options
+        if recipe.objective == "softmax":
+            counts["softmax"] = rounds
+        if targets is not None:
+            counts["dense"] = int(targets.any(1).sum())
+        if self.masking.token_rate:
+            counts["words"] = sum(chunk.masked_words for chunk in chunks)
+        if self.masking.region_rate:
+            counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
+        return Pass(RoundBatch(chunks, targets), counts, capturable)
+
+    def losses(self, batch: RoundBatch) -> dict[str, Tensor]:
+        recipe = self.recipe
+        if len(batch.chunks) == 1:
+            outputs = [self._forward(chunk, chunk.word_labels) for chunk in batch.chunks]
+        else:  # the softmax spans the chunks, so each is recomputed, under the same dropout masks
+            # The tensor argument tells torch which device's random state to restore.
+            outputs = [
+                recompute(self._forward, chunk, chunk.word_labels, use_reentrant=False)
+                for chunk in batch.chunks
+            ]
+        matches, words, regions = zip(*outputs, strict=True)
+        logits = torch.cat(matches).view(-1, self.sampling.options, 2)
+
+        sums = {}
+        if recipe.nsp_weight:
+            sums["nsp"] = recipe.nsp_weight * losses.nsp_loss(logits)
+        if recipe.objective == "softmax":
+            sums["softmax"] = losses.softmax_loss(logits)
+        if batch.targets is not None:
+            scores = logits[..., 0] if recipe.dense_score == "z0" else losses.ranking_score(logits)
+            sums["dense"] = losses.divergence(scores, batch.targets)
+        if self.masking.token_rate:
+            sums["words"] = recipe.word_weight * torch.stack(words).sum()
+        if self.masking.region_rate:
+            sums["regions"] = recipe.region_weight * torch.stack(regions).sum()
+        return sums
+
+    def _forward(self, chunk: Chunk, word_labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The match logits, and the summed word and region losses."""
+        out = self.model(chunk.inputs)
+        words = regions = out.match.new_zeros(())
+        if out.words is not None and self.recipe.word_weight:
+            words = losses.word_loss(out.words, word_labels)
+        if out.regions is not None and self.recipe.region_weight:
+            assert chunk.region_targets is not None
+            regions = losses.divergence(out.regions, chunk.region_targets)
+        return out.match, words, regions
+
+    def validate(self) -> dict[str, float] | None:
+        if self._validation is None:
+            return None
+        reader, items = self._validation
+        scores = score_rounds(self.model, reader, items, self.max_rows, self.recipe.workers)
+        return measure(scores, reader, items)
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        save_checkpoint(self._description, weights, folder)
+
+    def _training_items(self) -> Indices:
+        reader, recipe = self.reader, self.recipe
+        usable = _answered(reader, "train")
+        if recipe.objective == "dense":
+            usable &= reader.table["dense"] > 0
+            if not usable.any():
+                raise InputError(
+                    f"{reader.split.folder} has no dense annotations. Shard it with --dense FILE."
+                )
+        return reader.select(usable, recipe.long_dialogs, "answer_length")
+
+    def _validation_items(self, reader: RoundReader) -> Indices:
+        recipe = self.recipe
+        items = reader.select(_answered(reader, "validate"), recipe.long_dialogs)
+        samples = reader.table["sample"][items]
+        items = items[np.isin(samples, np.unique(samples)[: recipe.val_dialogs])]
+        dense = items[reader.table["dense"][items] > 0]
+        if recipe.select == "ndcg" and not reader.relevance(dense).any():
+            raise InputError(
+                f"best/ is chosen by NDCG, but the validation dialogs in {reader.split.folder} "
+                "have no dense annotations. Shard it with --dense FILE, or pass --select mrr."
+            )
+        return items
+
+
+def _answered(reader: RoundReader, purpose: str) -> NDArray[np.bool_]:
+    answered = reader.table["gt_index"] >= 0
+    if not answered.any():
+        raise InputError(f"{reader.split.folder} has no true answers to {purpose} on.")
+    return answered
