@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+OPS = ["attention_kernel", "adam", "add_norm", "metrics"]
+
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer on PATH")
@@ -14,7 +16,8 @@ import torch
 def test_kernels_are_clean(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--kernel-name", "kns=vlfast", "--report-api-errors", "no"]
-    tests = [Path(__file__).with_name("test_attention_kernel.py"), "-k", "cuda and not graph"]
+    tests = [Path(__file__).with_name(f"test_{op}.py") for op in OPS]
+    tests += ["-k", "cuda and not graph"]  # capture needs the caching allocator
     result = subprocess.run(
         [*sanitizer, sys.executable, "-m", "pytest", "-q", *tests],
         # Within one of torch's cached blocks, an overrun would go unseen.
