@@ -1,0 +1,195 @@
+"""The model, its losses and its inputs against outputs of the authors' released code."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.models.checkpoint import load_checkpoint
+from vlfast.models.config import EncoderConfig
+from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.released import plain_keys, released_keys
+from vlfast.ops.plan import AttentionPlan
+from vlfast.recipes import visdial_base
+from vlfast.visdial import Ranker, losses
+from vlfast.visdial.packing import pack
+from vlfast.visdial.rounds import RoundReader, open_split
+from vlfast.visdial.settings import InputSettings
+from vlfast.visdial.sharding import shard_visdial
+from vlfast.visdial.splitting import Piece
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+def ranges(mask):
+    ends = mask.sum(1).cumsum(0)
+    return torch.stack([ends - mask.sum(1), ends], 1).int().numpy()
+
+
+def plan(queries, keys):
+    runs = np.hstack([ranges(queries), ranges(keys)])
+    return AttentionPlan.build(runs, None, int(queries.sum()), int(keys.sum()))
+
+
+def layout(real, read):
+    """For padded [sequences, length] masks of the real rows and of those that a head reads."""
+    first = torch.zeros_like(real)
+    first[:, 0] = True
+    kept = first | read
+    rows, pooled, masked = kept[real], first[kept], read[kept]
+    return Layout(
+        plan(real, real),
+        rows.nonzero()[:, 0],
+        plan(kept, real),
+        *(m.nonzero()[:, 0] for m in (pooled, masked)),
+    )
+
+
+def inputs(io, words, regions=None, segments="in.segment_ids"):
+    real = io["in.text_mask"].bool()
+    tokens, positions = io["in.token_ids"][real], real.nonzero()[:, 1]
+    text = TextInputs(tokens, io[segments][real], positions, layout(real, words))
+    if regions is None:
+        return Inputs(text, None)
+    seen = io["in.region_mask"].bool()
+    return Inputs(
+        text,
+        RegionInputs(
+            io["in.region_features"][seen],
+            io["in.region_boxes"][seen],
+            torch.arange(int(seen.sum())),
+            layout(seen, regions),
+            torch.arange(len(seen)),
+            None,
+            plan(seen, real),
+            plan(real, seen),
+        ),
+    )
+
+
+@pytest.fixture(params=["vilbert", "lang"])
+def released(request, golden):
+    name = request.param
+    checkpoint = load_checkpoint(
+        golden / f"{name}_weights.safetensors", golden / f"{name}_config.json"
+    )
+    grads = plain_keys(load_file(golden / f"{name}_grads.safetensors"))
+    return checkpoint.scoring_model(), load_file(golden / f"{name}_io.safetensors"), grads
+
+
+def test_outputs_of_every_row(released):
+    model, io, _ = released
+    real = io["in.text_mask"].bool()
+    seen = io["in.region_mask"].bool() if model.config.two_stream else None
+    out = model(inputs(io, real, seen))
+    close(out.match, io["out.nsp_logits"])
+    close(out.words, io["out.mlm_logits"][real])
+    if seen is not None:
+        close(out.regions, io["out.region_logits"][seen])
+        close(model(inputs(io, real, seen, "ext.segment_ids")).match, io["ext.nsp_logits"])
+
+
+def test_losses_and_every_gradient(released):
+    model, io, expected = released
+    model.requires_grad_(True)
+    two_stream = model.config.two_stream
+    words = io["in.mlm_labels"] >= 0
+    regions = io["in.region_labels"] == 1 if two_stream else None
+    out = model(inputs(io, words, regions))
+
+    # nsp_loss labels by position, so a false option is a true one with its logits swapped.
+    true_first = torch.where(io["in.nsp_labels"][:, None] == 0, out.match, out.match.flip(1))
+    terms = {
+        "nsp": losses.nsp_loss(true_first[:, None]) / len(true_first),
+        "mlm": losses.word_loss(out.words, io["in.mlm_labels"][words]) / words.sum(),
+    }
+    if two_stream:
+        targets = io["in.region_targets"][regions]
+        terms["region"] = losses.divergence(out.regions, targets) / regions.sum()
+    terms["total"] = sum(terms.values())
+    for name, loss in terms.items():
+        close(loss, io[f"out.{name}_loss"])
+
+    terms["total"].backward()
+    for name, parameter in model.named_parameters():
+        keys = released_keys(name, two_stream)
+        close(parameter.grad, torch.cat([expected.pop(key) for key in keys]))
+    assert not expected
+
+
+def test_score_tokens(golden):
+    io = load_file(golden / "vilbert_io.safetensors")
+    ranker = Ranker.from_checkpoint(
+        golden / "vilbert_weights.safetensors", golden / "vilbert_config.json", "cpu"
+    )
+    sequences = [
+        ids[mask.bool()].tolist()
+        for ids, mask in zip(io["rank.token_ids"], io["rank.text_mask"], strict=True)
+    ]
+    split = 22
+    scores = ranker.score_tokens(
+        sequences[0][:split],
+        io["rank.segment_ids"][0, :split].tolist(),
+        [sequence[split:] for sequence in sequences],
+        io["rank.region_features"],
+        io["rank.region_boxes"],
+    )
+    close(scores, losses.ranking_score(io["rank.nsp_logits"]))
+    close(scores.sigmoid(), io["rank.scores"])
+    assert scores[1] == scores[7]
+
+
+@pytest.mark.parametrize("case", range(3))
+def test_dense_loss(golden, case):
+    io = {
+        key[2:]: value
+        for key, value in load_file(golden / "dense_loss.safetensors").items()
+        if key[0] == str(case)
+    }
+    logits = io["in.nsp_logits"].requires_grad_()
+    targets = losses.dense_targets(io["in.relevance"][io["in.option_indices"]][None], False)
+    dense = losses.divergence(logits[None, :, 0], targets)
+    nsp = losses.nsp_loss(logits[None]) / len(logits)
+    total = dense + io["in.nsp_coeff"] * nsp
+    total.backward()
+    close(dense, io["out.dense_loss"])
+    close(nsp, io["out.nsp_loss"])
+    close(total, io["out.total_loss"])
+    close(logits.grad, io["out.grad_logits"])
+
+
+def test_schedule(golden):
+    base = visdial_base()
+    for point in json.loads((golden / "optimizer.json").read_text())["schedule"]:
+        assert base.rate(point["base_lr"], point["s"], base.steps) == pytest.approx(point["lr"])
+    assert base.rate(1e-6, 1, base.steps) == 1e-6  # the floor does not raise a smaller rate
+
+
+def test_sequences(golden, tmp_path):
+    expected = json.loads((golden / "sequences.json").read_text())
+    tokenizer = Tokenizer.from_vocabulary(expected["vocab_subset"])
+    config = EncoderConfig(two_stream=False)
+    for split in "val", "test":
+        shard_visdial(golden / f"dialogs_{split}.json", tmp_path, split, tokenizer)
+
+    for case in expected["cases"]:
+        settings = replace(InputSettings(), history_rounds=case["max_rounds"] - 1)
+        reader = RoundReader(open_split(tmp_path, case["split"]), settings, config, tokenizer)
+        table = reader.table
+        wanted = (table["image_id"] == case["image_id"]) & (table["round_id"] == case["round_id"])
+        (example,) = reader.read(np.flatnonzero(wanted))
+        slot = example.round.slots[case["option_index"]]
+        text = pack([Piece(example, slot, slot + 1)], shared=False).inputs.text
+        assert text.tokens.tolist() == case["token_ids"]
+        assert text.segments.tolist() == case["segment_ids"]
+
+    reader = RoundReader(open_split(tmp_path, "val"), InputSettings(), config, tokenizer)
+    kept = reader.table["image_id"][reader.select(True, "discard")]
+    assert sorted(set(reader.table["image_id"]) - set(kept)) == expected["val_image_ids_dropped"]
+    assert len(reader.select(True, "truncate")) == 30
