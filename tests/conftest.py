@@ -42,3 +42,22 @@ def nan_buffers():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """A small random data set with train, val and test splits. Leave it unchanged."""
+    from helpers import write_split
+
+    data = tmp_path_factory.mktemp("shards")
+    for seed, split in enumerate(["train", "val", "test"]):
+        write_split(data, split, seed=seed)
+    return data
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random two-stream checkpoint that suits `shards`."""
+    from helpers import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))

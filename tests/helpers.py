@@ -62,7 +62,9 @@ def write_checkpoint(folder, config=TINY, source="test", deviation=0.2, seed=0, 
     return folder
 
 
-def write_split(data, split, count=6, seed=0, features=True, classes=True, source="test"):
+def write_split(
+    data, split, count=6, seed=0, features=True, classes=True, source="test", tokenizer=TOKENIZER
+):
     """Random ragged dialogs. Their source files go to `data / "files" / split`."""
     rng = np.random.default_rng(seed)
 
@@ -103,7 +105,7 @@ def write_split(data, split, count=6, seed=0, features=True, classes=True, sourc
         files / "dialogs.json",
         data,
         split,
-        TOKENIZER,
+        tokenizer,
         None if split == "test" else files / "dense.json",
         [files / "features.tsv"] * features,
         source if features else None,

@@ -28,7 +28,7 @@ def test_a_cpu_tensor_takes_the_stock_path(mode):
 def test_auto_runs_only_proven_kernels_and_says_why_not(said):
     assert use_kernel("proven", TENSOR) and not said
     assert not use_kernel("new", TENSOR)
-    assert "not been tested on a GPU" in said[-1]
+    assert "untested on a GPU" in said[-1]
     assert not use_kernel("proven", TENSOR, "too wide")
     assert "too wide" in said[-1]
 

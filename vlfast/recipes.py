@@ -87,9 +87,20 @@ RECIPES: dict[str, Callable[[], VisDialRecipe]] = {
 
 def demo_recipe(recipe: VisDialRecipe) -> VisDialRecipe:
     """The recipe at the demo's scale: a tiny model from random weights, trained for seconds."""
-    recipe = replace(recipe, horizon=None, min_lr=0.0, dropout=0.0, validate_every=1000)
+    recipe = replace(
+        recipe,
+        steps=600,
+        epochs=None,
+        batch_size=32,
+        lr=1e-3,
+        warmup=0.1,
+        horizon=None,
+        min_lr=0.0,
+        dropout=0.0,
+        validate_every=600,
+    )
     if recipe.objective == "dense":
-        return replace(recipe, batch_size=4, steps=20, epochs=None, lr=1e-4, warmup=0.1)
+        return replace(recipe, steps=40, batch_size=4, lr=3e-5)
     if recipe.objective == "softmax":
-        return replace(recipe, batch_size=8, steps=500, epochs=None, lr=3e-3, warmup=0.1)
-    return replace(recipe, batch_size=32, steps=800, lr=3e-3, warmup=0.1)
+        return replace(recipe, steps=300, batch_size=8)
+    return recipe

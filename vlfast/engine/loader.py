@@ -39,7 +39,7 @@ def prefetch(
     build: Callable[[K], T], keys: Iterable[K], device: torch.device, workers: int
 ) -> Generator[T, None, None]:
     """Yields `build(key)` for each key. Close it to stop the threads early."""
-    if not use_kernel("prefetch", torch.empty(0, device=device)):
+    if device.type != "cuda" or not use_kernel("prefetch", torch.empty(0, device=device)):
         for batch in _ahead(build, keys, workers):
             yield to_device(batch, device)
         return

@@ -33,7 +33,7 @@ class Adam:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         first = next(model.parameters())
-        copied = set(compute_parameters) if dtype != first.dtype else set()
+        copied = set(compute_parameters) if dtype == torch.bfloat16 else set()
         named = list(model.named_parameters())
         named.sort(key=lambda entry: (entry[1] not in copied, group(entry[0])))
         self.names = [name for name, _ in named]

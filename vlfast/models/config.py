@@ -55,6 +55,13 @@ class EncoderConfig:
         if self.fusion_method not in ("mul", "sum"):
             raise InputError(f'fusion_method must be "mul" or "sum", not {self.fusion_method!r}.')
 
+    @property
+    def head_widths(self) -> list[int]:
+        return [
+            getattr(self, f"{prefix}hidden_size") // getattr(self, f"{prefix}num_attention_heads")
+            for prefix in (("", "v_", "bi_") if self.two_stream else ("",))
+        ]
+
     @classmethod
     def from_json(cls, values: Any, source: object) -> "EncoderConfig":
         """Reads the contents of a BERT or ViLBERT config, ignoring keys that change no output."""

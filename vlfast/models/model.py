@@ -11,6 +11,8 @@ from vlfast.models.config import EncoderConfig
 from vlfast.models.encoder import Encoder
 from vlfast.models.inputs import Inputs, RegionInputs
 from vlfast.models.layers import Linear, Norm
+from vlfast.ops import attention_kernel
+from vlfast.ops.dispatch import use_kernel
 
 INITIAL_DEVIATION = 0.02
 
@@ -97,7 +99,9 @@ class Model(nn.Module):
         return pooled_text * images if self.config.fusion_method == "mul" else pooled_text + images
 
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor]) -> list[str]:
+    def load(
+        self, weights: Mapping[str, Tensor], deviation: float = INITIAL_DEVIATION
+    ) -> list[str]:
         """Copies `weights` in and draws the others afresh. Returns the names of the fresh ones."""
         fresh = []
         for name, parameter in self.named_parameters():
@@ -106,7 +110,7 @@ class Model(nn.Module):
                 continue
             fresh.append(name)
             if parameter.dim() > 1:
-                parameter.normal_(0, INITIAL_DEVIATION)
+                parameter.normal_(0, deviation)
             else:
                 parameter.fill_(1 if name.endswith("norm.weight") else 0)
         return fresh
@@ -120,6 +124,12 @@ class Model(nn.Module):
             if isinstance(module, Linear) and not name.endswith(precise)
             for parameter in module.parameters()
         ]
+
+    def capturable(self, dtype: torch.dtype) -> bool:
+        """Whether to run as CUDA graphs. The stock attention path cannot: it plans on the host."""
+        like = torch.empty(0, dtype=dtype, device=self.device)
+        fused = all(attention_kernel.serves(like, width) for width in self.config.head_widths)
+        return fused and use_kernel("graphs", like)
 
     def compute_in(self, dtype: torch.dtype) -> "Model":
         """For scoring alone: it discards the float32 values that training needs."""

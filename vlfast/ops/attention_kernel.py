@@ -30,9 +30,6 @@ def applies(streams: Sequence[Stream], heads: int) -> bool:
     width = _width(first.rows, first.keys)
     if heads < 1 or width % heads:
         raise ValueError(f"A width of {width} does not divide into {heads} heads.")
-    obstacle = None
-    if width // heads not in HEAD_WIDTHS:
-        obstacle = f"its head widths are {HEAD_WIDTHS}, not {width // heads}"
     for (rows, keys, plan), other in zip(streams, reversed(streams), strict=True):
         for tensor, expected in (
             (rows, (plan.query_rows, width * (3 if keys is None else 1))),
@@ -42,9 +39,19 @@ def applies(streams: Sequence[Stream], heads: int) -> bool:
                 raise ValueError(
                     f"A projection has shape {tuple(tensor.shape)}; its plan needs {expected}."
                 )
-            if tensor.dtype != torch.bfloat16:
-                obstacle = f"it takes bfloat16, not {tensor.dtype}"
-    return use_kernel("attention", first.rows, obstacle)
+            if tensor.dtype != first.rows.dtype:
+                raise ValueError(f"The projections mix {first.rows.dtype} and {tensor.dtype}.")
+    return serves(first.rows, width // heads)
+
+
+def serves(like: Tensor, head_width: int) -> bool:
+    """Whether the kernel runs on tensors of this one's device and dtype."""
+    obstacle = None
+    if head_width not in HEAD_WIDTHS:
+        obstacle = f"its head widths are {HEAD_WIDTHS}, not {head_width}"
+    if like.dtype != torch.bfloat16:
+        obstacle = f"it takes bfloat16, not {like.dtype}"
+    return use_kernel("attention", like, obstacle)
 
 
 def run(streams: Sequence[Stream], heads: int, rate: float) -> Sequence[Tensor]:
@@ -95,9 +102,8 @@ def _rows(tensor: Tensor, column: int = 0) -> Rows:
 def _projections(inputs: Sequence[Any], stream: int) -> tuple[Rows, Rows]:
     """A stream's Q, and the K | V that it attends to."""
     rows, keys = inputs[-3 - 3 * stream], inputs[-2 - 3 * stream]
-    return _rows(inputs[3 * stream]), _rows(rows, _width(rows, None)) if keys is None else _rows(
-        keys
-    )
+    attended = _rows(rows, _width(rows, None)) if keys is None else _rows(keys)
+    return _rows(inputs[3 * stream]), attended
 
 
 def _align_projections(inputs: Sequence[Any]) -> list[Any]:

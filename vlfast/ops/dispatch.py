@@ -50,7 +50,7 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
             raise InputError(f"The {op} kernel cannot run: {obstacle}. Use --kernels auto.")
         return True
     if op not in PASSED_ON_GPU:
-        obstacle = obstacle or "its kernel has not been tested on a GPU (--kernels fused runs it)"
+        obstacle = obstacle or "the fast one is untested on a GPU (--kernels fused runs it)"
     if obstacle:
         say_once(f"{op} uses the slower stock path: {obstacle}.")
     return not obstacle

@@ -78,7 +78,7 @@ class VisDialTask:
         self._description = replace(start, weights={})
         dtype = compute_dtype(recipe.precision, device)
         self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
-        self.graphed = False
+        self.graphed = self.model.capturable(dtype)
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()

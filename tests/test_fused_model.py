@@ -1,0 +1,119 @@
+"""The whole model on its kernels, with the fallback forbidden, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import TINY, gradients, recipe, updates, write_checkpoint
+
+from vlfast.engine import graphs
+from vlfast.engine.loader import to_device
+from vlfast.ops.dispatch import kernels
+from vlfast.visdial.scoring import ScoringBatch
+
+
+def sized(head_width):
+    return replace(
+        TINY,
+        hidden_size=128,
+        num_attention_heads=128 // head_width,
+        v_hidden_size=128,
+        v_num_attention_heads=128 // head_width,
+        bi_hidden_size=128,
+        bi_num_attention_heads=128 // head_width,
+    )
+
+
+class Rerun:
+    """Stands in for CUDA's capture without a GPU: a replay runs the work on its static inputs."""
+
+    def __init__(self, device):
+        pass
+
+    def warm_up(self, work):
+        return work()
+
+    def capture(self, work):
+        output = torch.empty(0, dtype=torch.float64)
+        return lambda: output.set_(work()), output
+
+
+@pytest.fixture
+def fused(kernel_device, monkeypatch, shards, tmp_path):
+    """Makes a trainer on the kernels, or on the stock path at a given precision."""
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", Rerun)
+
+    def make(name, head_width=64, exact=False, **changes):
+        init = write_checkpoint(tmp_path / "init", sized(head_width), deviation=0.08)
+        place = {"device": "cpu"} if exact else {"device": str(kernel_device), "precision": "bf16"}
+        settings = recipe(name, shards, init, **{"dropout": 0.0} | place | changes)
+        return updates(settings, torch.float64 if exact else None)
+
+    return make
+
+
+def error(actual, exact):
+    return (actual.double().cpu() - exact).norm().item()
+
+
+@pytest.mark.parametrize("head_width", [64, 128])
+@pytest.mark.parametrize("attention", ["joint", "shared"])
+def test_scores_and_every_gradient(fused, nan_buffers, attention, head_width):
+    def results(**how):
+        trainer = fused("visdial_fast", head_width, attention=attention, nsp_weight=1.0, **how)
+        task = trainer.task
+        batch = ScoringBatch.of(task.reader.read(task.items[:6]), attention == "shared", 10_000)
+        scores = to_device(batch, trainer.device).score(task.model.eval())
+        # Three steps, since the first warms up, and later ones are captured or replayed.
+        steps = [gradients(trainer, step)[1] for step in (1, 2, 2)]
+        grads = {name: torch.stack([step[name].flatten() for step in steps]) for name in steps[0]}
+        # This bias has one degree of freedom, too few to measure plain bf16's error on by itself.
+        head = torch.hstack([grads.pop("match_head.weight"), grads.pop("match_head.bias")])
+        return {"scores": scores, "match_head": head, **grads}
+
+    actual = results()
+    with kernels("stock"):
+        exact, plain = results(exact=True), results()
+    for name, value in exact.items():
+        assert error(actual[name], value) <= 2 * error(plain[name], value) + 1e-6, name
+
+
+def test_training_follows_the_stock_loss_curve(fused, kernel_device):
+    steps = 300 if kernel_device.type == "cuda" else 24
+
+    def curve(**how):
+        trainer = fused("visdial_base", steps=steps, lr=3e-4, warmup=0.2, horizon=None, **how)
+        values = torch.stack([trainer.apply(batch) for batch in trainer.batches(0, steps)])
+        return values[:, :-1].sum(1).cpu(), len(trainer._graphs)
+
+    actual, captured = curve()
+    with kernels("stock"):
+        (exact, _), (plain, _) = curve(exact=True), curve()
+    assert 0 < captured < steps - 1  # some graph was replayed on a new batch
+    assert exact[-4:].mean() < exact[:4].mean()
+    assert error(actual, exact) <= 2 * error(plain, exact)
+
+
+def test_replays_draw_new_dropout_masks_and_follow_the_schedule(fused):
+    trainer = fused("visdial_base", dropout=0.2, min_lr=0.0, weight_decay=0.0)
+    batch = to_device(trainer.batch(1), trainer.device)
+    losses = [trainer.accumulate(replace(batch, step=step)).sum().item() for step in (1, 2, 3, 2)]
+    assert len(trainer._graphs) == 1
+    assert len(set(losses)) == 3
+    assert losses[1] == losses[3]
+
+    weight = trainer.optimizer.weights()["match_head.weight"]
+    for step, moves in (200_000, False), (10_000, True):
+        before = weight.clone()
+        trainer.apply(replace(batch, step=step))
+        assert torch.equal(weight, before) != moves
+
+
+def test_a_split_round_recomputes_under_the_same_masks(fused, monkeypatch):
+    trainer = fused("visdial_fast", dropout=0.2, max_rows=45, batch_size=1)
+    assert len(trainer.batch(1).passes[0].batch.chunks) > 1
+    recomputed = gradients(trainer)[1]
+    monkeypatch.setattr("vlfast.visdial.task.recompute", lambda run, *inputs, **_: run(*inputs))
+    for name, kept in gradients(trainer)[1].items():
+        assert error(recomputed[name], kept) <= 2**-7 * kept.norm() + 1e-6, name
