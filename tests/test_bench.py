@@ -1,0 +1,132 @@
+import importlib
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    """Imports a module of tools/."""
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    monkeypatch.chdir(ROOT)  # where train_startup's process finds a vlfast that is not installed
+    return importlib.import_module
+
+
+@pytest.fixture
+def bench(tool, tmp_path):
+    def run(*flags):
+        path = tmp_path / "rows.json"
+        tool("bench").main(["--size=tiny", "--device=cpu", f"--json={path}", *map(str, flags)])
+        return json.loads(path.read_text())
+
+    return run
+
+
+def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
+    rows = bench("--chart", tmp_path / "chart.svg")
+    names = [row["name"] for row in rows]
+    assert set(names) >= set(tool("benchmarks.cases").CASES)
+    assert len(set(names)) == len(names)
+    table = capsys.readouterr().out
+    labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
+    for row in rows:
+        assert row["device"] == "cpu" and row["unit"] and row["peer"] and row["sizes"]
+        assert 0 < row["value"] < np.inf and 0 < row["peer_value"] < np.inf
+        faster = (row["value"] > row["peer_value"]) == row["unit"].endswith("/s")
+        assert (row["ratio"] > 1) == faster
+        assert row["name"] in table
+        assert (row["name"] in labels) == row["peer_measured"]
+
+
+def test_the_checks_hold_in_bf16(bench):
+    names = ["score_joint", "text_shared", "attention_co_shared", "linear_gelu", "adam"]
+    rows = bench("--precision=bf16", "--only", *names)
+    assert {row["name"] for row in rows if row["precision"] == "bfloat16"} >= set(names)
+
+
+def test_given_shards_without_images(bench, tool, tmp_path):
+    from vlfast.visdial.sharding import shard_visdial
+
+    generated = tool("benchmarks.world").Generated(tmp_path, tool("benchmarks.sizes").TINY)
+    tokenizer = generated.world.tokenizer
+    tokenizer.save(tmp_path)
+    shard_visdial(tmp_path / "dialogs", tmp_path / "mine", "train", tokenizer)
+    flags = "--data", tmp_path / "mine", "--split=train", "--text-encoder", tmp_path
+    flags += ("--precision=bf16",)  # training's bf16 check, on a model with no ReLU to flip
+    rows = bench(*flags, "--only", "score_shared", "train_base", "train_dense", "attention_co")
+    assert [row["name"] for row in rows] == ["score_shared", "train_base"]
+    assert all("language-only" in row["note"] for row in rows)
+
+
+def _one_more(values):
+    values[-1] += 1
+    return values
+
+
+def _another_token(chunk):
+    chunk.inputs.text.tokens[0] += 1
+    return chunk
+
+
+def _same_values_other_gradient(out):
+    return out + 0.1 * (out - out.detach())
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "spoil"),
+    [
+        ("score_joint", "vlfast.models.layers.linear_gelu", lambda out: 1.05 * out),
+        ("score_shared", "vlfast.models.layers.co_attention", lambda o: (o[0], o[1].roll(40, 0))),
+        ("text_shared", "vlfast.models.layers.attention", lambda out: out.roll(1, 0)),
+        ("train_base", "vlfast.models.layers.attention", _same_values_other_gradient),
+        ("train_dense_shared", "vlfast.models.layers.linear_gelu", lambda out: out * torch.nan),
+        ("attention_regions", "benchmarks.attention.attention", _same_values_other_gradient),
+        ("add_norm", "benchmarks.add_norm.add_norm", lambda out: out + 0.01),
+        ("linear_gelu", "benchmarks.linear_gelu.linear_gelu", torch.relu),
+        ("adam", "benchmarks.adam.adam", None),
+        ("metrics", "vlfast.ops.ranking.true_ranks", _one_more),
+        ("reader", "vlfast.data.reader.Split.read_json", lambda record: {"image_id": 0}),
+        ("tsv", "vlfast.data.features.region_rows", lambda r: replace(r, boxes=r.boxes[::-1])),
+        ("batches_train_fast", "vlfast.visdial.task.pack", _another_token),
+    ],
+)
+def test_a_wrong_output_is_never_timed(bench, monkeypatch, tmp_path, capsys, case, target, spoil):
+    real = pkgutil.resolve_name(target)
+    monkeypatch.setattr(target, lambda *arguments: spoil and spoil(real(*arguments)))
+    with pytest.raises(SystemExit, match=f"no timing for {case}"):
+        bench("--only", case)
+    assert json.loads((tmp_path / "rows.json").read_text()) == []
+    message = capsys.readouterr().err
+    assert f"{case} failed" in message and "Traceback" not in message
+
+
+def test_generated_lengths_are_visdials(tool):
+    world, rng = tool("benchmarks.world"), np.random.default_rng(0)
+    real = {"caption": (12.5, 21), "question": (5.4, 9), "answer": (3.4, 11), "option": (4.7, 12)}
+    for kind, (mean, high) in real.items():
+        lengths = world.draw_lengths(rng, kind, 50_000)
+        assert lengths.mean() == pytest.approx(mean, abs=0.1)
+        assert np.percentile(lengths, 95) == pytest.approx(high, abs=1)
+    assert (world.draw_relevance(rng, 2000, 100) > 0).mean() == pytest.approx(0.12, abs=0.005)
+
+
+@pytest.mark.parametrize("flags", [["--help"], ["--only", "scroe"]])
+def test_help_and_a_wrong_name_list_the_cases_without_torch(flags):
+    command = [sys.executable, "-X", "importtime", ROOT / "tools" / "bench.py", *flags]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert done.returncode == (flags != ["--help"])
+    assert "score_joint" in done.stdout + done.stderr
+    assert " torch\n" not in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,1 @@
+"""The cases and peers of tools/bench.py."""

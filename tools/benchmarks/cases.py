@@ -1,0 +1,43 @@
+"""Every case by name. Its module is imported only when it runs, so `--help` needs no torch."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from benchmarks.report import Row
+from vlfast.errors import InputError
+
+if TYPE_CHECKING:
+    from benchmarks.harness import Bench
+
+# Per workload, the rate to reach on an H100 at the published size, in its unit.
+H100_TARGETS = {
+    "score_joint": 200,
+    "score_shared": 3000,
+    "train_base": 4000,
+    "train_dense_joint": 55,
+    "train_dense_shared": 650,
+    "train_fast": 830,
+}
+ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared")
+
+CASES = {
+    **{name: "scoring" if name.startswith("score") else "training" for name in H100_TARGETS},
+    "train_startup": "startup",
+    "text_joint": "text",
+    "text_shared": "text",
+    **{f"attention_{use}": "attention" for use in ATTENTION_USES},
+    **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
+    **{f"batches_{name}": "batches" for name in H100_TARGETS},
+}
+
+
+def select(prefixes: Sequence[str]) -> list[str]:
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in CASES):
+            raise InputError(f"No case starts with {prefix!r}. The cases: {', '.join(CASES)}.")
+    return [name for name in CASES if not prefixes or name.startswith(tuple(prefixes))]
+
+
+def load(name: str) -> Callable[["Bench", str], Iterator[Row]]:
+    return importlib.import_module(f"benchmarks.{CASES[name]}").run

@@ -1,0 +1,52 @@
+"""The command's flags. Each field is one, and its docstring is the help."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from benchmarks.cases import CASES
+from vlfast.engine.settings import Precision, require_range
+from vlfast.ops.dispatch import Kernels
+
+
+@dataclass(frozen=True)
+class Options:
+    only: tuple[str, ...] = ()
+    """Cases to run. A prefix, such as train or attention, selects a family."""
+    json: Path | None = None
+    """Writes the rows here, with the sizes and conditions of each."""
+    chart: Path | None = None
+    """Writes an SVG chart of the ratios to the peers here."""
+    data: Path | None = None
+    """A folder of your shards, in place of generated ones. reader and tsv never use it."""
+    split: str = "val"
+    """The split of --data that is scored and trained on."""
+    text_encoder: str | None = None
+    """Where the tokenizer of --data is, if not where its manifest says."""
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    precision: Precision = "auto"
+    """Of ours and of the peers. auto is bf16 on a GPU and float32 on a CPU."""
+    kernels: Kernels = "auto"
+    """On a GPU: auto uses the kernels that have passed their tests on one, fused uses all of them,
+    and stock uses none."""
+    size: Literal["tiny", "small", "full"] | None = None
+    """full is the published model and batches, and the default on a GPU. small is the default on
+    a CPU, and times its slowest cases once. tiny only shows that the cases work."""
+    memory_gb: float | None = None
+    """Caps the GPU memory of our scoring and training, in GiB. The peers stay uncapped."""
+
+    def __post_init__(self) -> None:
+        require_range(self, 1, math.inf, "memory_gb")
+
+
+def parse_options(argv: Sequence[str] | None) -> Options:
+    description = (
+        "Checks each case's output, then times it beside its peer. The weights are random.\n\n"
+        f"The cases: {', '.join(CASES)}."
+    )
+    return tyro.cli(Options, args=argv, prog="python tools/bench.py", description=description)

@@ -1,0 +1,125 @@
+"""The results: as a table, as JSON and as a chart."""
+
+import json
+import math
+import sys
+from dataclasses import asdict, dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    device: str
+    unit: str  # a rate ends in "/s"; anything else is a time
+    value: float
+    peer: str
+    peer_value: float
+    target_ratio: float | None = None
+    target_value: float | None = None  # on an H100
+    peer_measured: bool = True  # false where the peer is a budget
+    peak_memory_gb: float | None = None
+    peer_peak_memory_gb: float | None = None
+    useful_tflops: float | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    note: str = ""
+
+    @property
+    def ratio(self) -> float:
+        """Above 1, vlfast is faster."""
+        ratio = self.value / self.peer_value
+        return ratio if self.unit.endswith("/s") else 1 / ratio
+
+    @property
+    def met(self) -> bool | None:
+        if self.target_value:
+            return self.value >= self.target_value
+        return self.ratio >= self.target_ratio if self.target_ratio else None
+
+
+def write_json(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:
+    records = [asdict(row) | {"ratio": row.ratio, "met": row.met} | conditions for row in rows]
+    path.write_text(json.dumps(records, indent=2) + "\n")
+
+
+def print_table(rows: list[Row], conditions: dict[str, Any]) -> None:
+    notes = list(dict.fromkeys(row.note for row in rows if row.note))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for title in "case", "vlfast", "unit", "peer's", "ratio", "target", "GiB", "TFLOP/s", "peer":
+        words = title in ("case", "unit", "peer")
+        table.add_column(title, justify="left" if words else "right", no_wrap=title != "peer")
+    for row in rows:
+        target = f"{row.target_ratio:g}x" if row.target_ratio else _number(row.target_value)
+        table.add_row(
+            row.name + (f" [{notes.index(row.note) + 1}]" if row.note else ""),
+            _number(row.value),
+            row.unit,
+            _number(row.peer_value),
+            f"{row.ratio:.2f}x",
+            target + {None: "", True: " met", False: " MISSED"}[row.met],
+            _number(row.peak_memory_gb),
+            _number(row.useful_tflops),
+            row.peer,
+        )
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    console.print(_caption(conditions), table)
+    for number, note in enumerate(notes, 1):
+        console.print(f"[{number}] {note}")
+
+
+def write_chart(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:
+    """Bars from 1x on a logarithmic axis, for the rows whose peer was measured."""
+    rows = [row for row in rows if row.peer_measured]
+    ratios = [1.0, 2.0, *(row.ratio for row in rows), *(row.target_ratio or 1 for row in rows)]
+    low, high = math.floor(math.log2(min(ratios))), math.ceil(math.log2(max(ratios)))
+    left, span, top, pitch, width = 230, 400, 60, 20, 960
+    bottom = top + pitch * len(rows)
+
+    def x(ratio: float) -> int:
+        return round(left + span * (math.log2(ratio) - low) / (high - low))
+
+    def text(at: int, y: int, words: str, anchor: str = "start", colour: str = "#222") -> str:
+        return (
+            f'<text x="{at}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+        )
+
+    def rect(at: int, y: int, wide: int, tall: int, colour: str) -> str:
+        return f'<rect x="{at}" y="{y}" width="{wide}" height="{tall}" fill="{colour}"/>'
+
+    parts = [
+        rect(0, 0, width, bottom + 30, "#fff"),
+        text(12, 22, "Speed as a multiple of the peer's. A black mark is the target."),
+        text(12, 40, _caption(conditions), colour="#666"),
+    ]
+    for tick in (2.0**power for power in range(low, high + 1)):
+        parts.append(rect(x(tick), top - 4, 1, bottom - top + 4, "#888" if tick == 1 else "#ddd"))
+        parts.append(text(x(tick), bottom + 16, f"{tick:g}x", "middle", "#666"))
+    for y, row in zip(range(top, bottom, pitch), rows, strict=True):
+        start, end = sorted((x(1), x(row.ratio)))
+        parts += [
+            text(left - 10, y + 11, row.name, "end"),
+            rect(start, y, max(end - start, 1), 14, "#2a78b5" if row.ratio >= 1 else "#d9822b"),
+            text(left + span + 55, y + 11, f"{row.ratio:.2f}x", "end"),
+            text(left + span + 65, y + 11, row.peer, colour="#666"),
+        ]
+        if row.target_ratio:
+            parts.append(rect(x(row.target_ratio) - 1, y - 2, 2, 18, "#000"))
+    path.write_text(
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" '
+        'font-family="sans-serif" font-size="12">\n' + "\n".join(parts) + "\n</svg>\n",
+        "utf-8",
+    )
+
+
+def _caption(conditions: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in conditions.items() if value is not None)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,86 @@
+"""Two-stream scoring, against padded batches sorted by length."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from benchmarks import stock
+from benchmarks.cases import H100_TARGETS
+from benchmarks.checks import require_scores
+from benchmarks.flops import forward_flops
+from benchmarks.harness import Bench
+from benchmarks.padding import UNSPLIT, sorted_batches
+from benchmarks.report import Row
+from benchmarks.sizes import describe
+from vlfast.engine.loader import to_device
+from vlfast.engine.settings import Runtime
+from vlfast.models.model import Model
+from vlfast.visdial.losses import ranking_score
+from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.scoring import ScoringBatch, score_rounds
+from vlfast.visdial.splitting import row_budget
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    size, world = bench.size, bench.world
+    reader = world.reader(size.model, shared=name.endswith("shared"))
+    items = world.rounds(size.rounds[name])
+    checked = world.rounds(10)[: size.checked_rounds]
+
+    with bench.capped():
+        model = world.model(size.model).compute_in(bench.dtype).to(bench.device)
+        ours = scorer(bench, model, reader)
+        scores = ours(checked)
+        if bench.on_gpu:  # the peak, before the peer adds to it
+            ours(items)
+        peak = bench.peak_gb()
+
+    max_rows = row_budget(model, bench.dtype, training=False)
+    peer = stock.Stock(model, bench.dtype, functools.partial(bench.compiled, dynamic=True))
+    sample = whole(reader, checked)
+    exact = _stock_scorer(stock.Stock(model, torch.float32), sample, max_rows)()
+    rounded = None if bench.dtype == torch.float32 else _stock_scorer(peer, sample, max_rows)()
+    require_scores(scores, exact, rounded)
+
+    batch = whole(reader, items)
+    seconds = bench.race(
+        {"ours": lambda: ours(items), "peer": _stock_scorer(peer, batch, max_rows)}
+    )
+    yield Row(
+        name,
+        bench.device.type,
+        "rounds/s",
+        len(items) / seconds["ours"],
+        f"{stock.NAME}, sorted by length",
+        len(items) / seconds["peer"],
+        target_value=H100_TARGETS[name] if bench.has_h100_targets else None,
+        peak_memory_gb=peak,
+        useful_tflops=forward_flops(model.config, batch.chunks[0].inputs) / seconds["ours"] / 1e12,
+        sizes=describe(model.config) | {"rounds": len(items), "options": reader.options},
+        note=f"{stock.NOTE} {world.note}".strip(),
+    )
+
+
+def scorer(bench: Bench, model: Model, reader: RoundReader) -> Callable[[Indices], Tensor]:
+    """Scores as `vlfast.evaluate` does."""
+    max_rows = row_budget(model, bench.dtype, training=False)
+    return lambda items: score_rounds(model, reader, items, max_rows, Runtime.workers)
+
+
+def whole(reader: RoundReader, items: Indices) -> ScoringBatch:
+    """The rounds in one chunk."""
+    return ScoringBatch.of(reader.read(items), reader.inputs.shared, UNSPLIT)
+
+
+def _stock_scorer(peer: stock.Stock, batch: ScoringBatch, max_rows: int) -> Callable[[], Tensor]:
+    device = peer.model.device
+    parts = to_device(sorted_batches(batch.chunks[0].inputs, max_rows), device)
+    places = torch.cat([part.options for part in parts]).argsort()[batch.slots.to(device)]
+
+    @torch.no_grad()
+    def score() -> Tensor:
+        return ranking_score(torch.cat([peer(part).match for part in parts]))[places]
+
+    return score

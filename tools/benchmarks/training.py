@@ -1,0 +1,198 @@
+"""Whole updates of each recipe, against padded batches with fused Adam and CUDA graphs."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import stock
+from benchmarks.cases import H100_TARGETS
+from benchmarks.checks import flat, require, require_close
+from benchmarks.flops import forward_flops
+from benchmarks.harness import Bench
+from benchmarks.padding import UNSPLIT, pad
+from benchmarks.report import Row
+from benchmarks.sizes import describe
+from vlfast import recipes
+from vlfast.console import say
+from vlfast.data.order import Order
+from vlfast.engine.loader import to_device
+from vlfast.engine.task import Pass
+from vlfast.engine.updates import Updates
+from vlfast.models.config import EncoderConfig
+from vlfast.ops.dispatch import kernels
+from vlfast.visdial.settings import VisDialRecipe
+from vlfast.visdial.task import RoundBatch, VisDialTask
+
+RECIPES = {
+    "train_base": recipes.visdial_base(),
+    "train_dense_joint": replace(recipes.visdial_dense(), attention="joint"),
+    "train_dense_shared": replace(recipes.visdial_dense(), attention="shared"),
+    "train_fast": recipes.visdial_fast(),
+}
+
+
+def recipe_for(bench: Bench, name: str, config: EncoderConfig) -> VisDialRecipe | None:
+    """The recipe on the bench's shards and random weights, or None if they do not suit it."""
+    recipe, split = RECIPES[name], bench.world.split
+    if recipe.objective == "dense" and not split.items["rounds"]["dense"].any():
+        say(f"Skipped: {split.folder} has no dense annotations. Choose another --split.")
+        return None
+    return replace(
+        recipe,
+        data=split.folder.parent,
+        train_split=split.folder.name,
+        val_split=split.folder.name,
+        init=bench.world.checkpoint(config),
+        images=None,
+        device=str(bench.device),
+        precision=bench.options.precision,
+        kernels=bench.options.kernels,
+    )
+
+
+def unit_of(recipe: VisDialRecipe) -> tuple[str, int]:
+    """The unit of the recipe's rate, and how many of it make a round."""
+    return ("sequences/s", 2) if recipe.objective == "nsp" else ("rounds/s", 1)
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    """Ours and the peer take the device in turn, so that each has its own peak of memory."""
+    steps, recipe = bench.size.steps[name], recipe_for(bench, name, bench.size.model)
+    if recipe is None:
+        return
+    recipe = replace(
+        recipe,
+        batch_size=steps.rounds or recipe.batch_size,
+        options=steps.options or recipe.options,
+    )
+    _check(bench, replace(recipe, dropout=0.0))
+
+    bench.reset()
+    with bench.capped():
+        seconds = _time_ours(bench, recipe, steps.count)
+    peak = bench.peak_gb()
+
+    bench.reset()
+    peer = StockTrainer(bench, recipe)
+    lap = bench.graphed([functools.partial(peer.step, peer.batch(i)) for i in range(steps.count)])
+    peer_seconds = bench.race({"peer": lap})["peer"]
+
+    unit, per_round = unit_of(recipe)
+    rounds = min(recipe.batch_size, len(peer.task.items))
+    done = steps.count * rounds * per_round
+    sizes = {"steps": steps.count, "rounds": rounds, "options": peer.task.sampling.options}
+    yield Row(
+        name,
+        bench.device.type,
+        unit,
+        done / seconds,
+        stock.NAME,
+        done / peer_seconds,
+        target_value=H100_TARGETS[name] if bench.has_h100_targets else None,
+        peak_memory_gb=peak,
+        peer_peak_memory_gb=bench.peak_gb(),
+        useful_tflops=peer.flops / seconds / 1e12,
+        sizes=describe(peer.model.config) | sizes,
+        note=f"{stock.NOTE} {bench.world.note}".strip(),
+    )
+
+
+def _check(bench: Bench, recipe: VisDialRecipe) -> None:
+    """The first batch's losses and gradient, without dropout."""
+    with bench.capped():
+        losses, gradient = _our_gradient(bench, recipe)
+    bench.reset()
+    peer = StockTrainer(bench, recipe)
+    batch = peer.batch(0)
+    exact_losses, exact = peer.gradient(batch, torch.float32)
+    if bench.dtype == torch.float32:
+        require_close("losses", losses, exact_losses)
+        require_close("gradient", gradient, exact)
+    else:  # so few numbers can round luckily for the peer, hence bf16's own step for the losses
+        rounded_losses, rounded = peer.gradient(batch, bench.dtype)
+        require_close("losses", losses, exact_losses, rounded_losses, tolerance=2**-7)
+        require_close("gradient", gradient, exact, rounded)
+
+
+def _our_gradient(bench: Bench, recipe: VisDialRecipe) -> tuple[Tensor, Tensor]:
+    updates = Updates(VisDialTask(recipe), recipe)
+    (batch,) = updates.batches(0, 1)
+    for _ in range(1 + bench.on_gpu):  # CUDA graphs take over after the first pass
+        updates.optimizer.grad.zero_()
+        losses = updates.accumulate(batch)
+    gradients = updates.optimizer.gradients()
+    return flat([losses]), flat(gradients[name] for name in sorted(gradients))
+
+
+def _time_ours(bench: Bench, recipe: VisDialRecipe, steps: int) -> float:
+    updates = Updates(VisDialTask(recipe), recipe)
+
+    def lap() -> None:
+        with closing(updates.batches(0, steps)) as batches:
+            for batch in batches:
+                updates.apply(batch)
+
+    seconds = bench.race({"ours": lap})["ours"]
+    require(updates.optimizer.healthy, "a loss or gradient was not finite, so updates stopped.")
+    return seconds
+
+
+class StockTrainer:
+    """A task of its own gives it the same rounds, masks and losses, around the stock model."""
+
+    def __init__(self, bench: Bench, recipe: VisDialRecipe) -> None:
+        with kernels("stock"):
+            self.task = VisDialTask(replace(recipe, max_rows=UNSPLIT))
+        self.model = self.task.model.train()
+        compiled = functools.partial(bench.compiled, dynamic=True)
+        self._tuned = stock.Stock(self.model, bench.dtype, compiled)
+        self.flops = 0  # of the batches built so far
+        self._order = Order(self.task.item_shards, recipe.batch_size, recipe.seed)
+        self._optimizer = torch.optim.AdamW(
+            self.model.parameters(), recipe.lr, eps=1e-6, fused=True, capturable=bench.on_gpu
+        )
+
+    def batch(self, step: int) -> list[Pass[RoundBatch]]:
+        """One padded pass or, where a round is many sequences, one a round: that pads least."""
+        task = self.task
+        epoch, items = self._order.batch(step)
+        apart = not task.inputs.shared and task.sampling.options > 2
+        passes = []
+        for group in items[:, None] if apart else [items]:
+            with kernels("stock"):
+                (part,) = task.passes(epoch, group)
+            (chunk,) = part.batch.chunks
+            self.flops += 3 * forward_flops(self.model.config, chunk.inputs)
+            padded: Any = pad(chunk.inputs)
+            batch = replace(part.batch, chunks=[replace(chunk, inputs=padded)])
+            passes.append(replace(part, batch=to_device(batch, self.model.device)))
+        return passes
+
+    def step(self, passes: list[Pass[RoundBatch]]) -> None:
+        self._backward(passes, self._tuned)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def gradient(self, passes: list[Pass[RoundBatch]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        losses = self._backward(passes, stock.Stock(self.model, dtype))
+        parameters = [parameter for _, parameter in sorted(self.model.named_parameters())]
+        gradient = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
+        self._optimizer.zero_grad()
+        return flat([losses]), gradient
+
+    def _backward(self, passes: list[Pass[RoundBatch]], model: Any) -> Tensor:
+        self.task.model = model
+        counts = sum((Counter(part.counts) for part in passes), Counter[str]())
+        means = []
+        for part in passes:
+            sums = self.task.losses(part.batch)
+            losses = torch.stack([sums[name] / max(counts[name], 1) for name in sorted(sums)])
+            losses.sum().backward()
+            means.append(losses.detach())
+        return torch.stack(means).sum(0)

@@ -1,0 +1,54 @@
+"""Converting a feature TSV to the arrays that a shard stores. Neither side writes them."""
+
+import base64
+import csv
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.checks import require
+from benchmarks.harness import Bench
+from benchmarks.report import Row
+from vlfast.data.features import ImageFeatures, Members
+
+
+def loop(path: Path) -> Iterator[Members]:
+    csv.field_size_limit(2**30)
+    with path.open(newline="") as file:
+        for _, width, height, count, *encoded in csv.reader(file, delimiter="\t"):
+            boxes, features, classes = (
+                np.frombuffer(base64.b64decode(text), "<f4").reshape(int(count), -1)
+                for text in encoded
+            )
+            corners = np.vstack([[0, 0, 1, 1], boxes / ([int(width), int(height)] * 2)])
+            areas = (corners[:, 2:] - corners[:, :2]).prod(1)
+            whole = np.eye(1, classes.shape[1], dtype=np.float32)
+            yield {
+                "boxes": np.column_stack([corners, areas]).astype(np.float32),
+                "features": np.vstack([features.mean(0), features]).astype(np.float16),
+                "classes": np.vstack([whole, classes]).astype(np.float16),
+            }
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    path, ids = bench.generated.tsv, range(bench.size.dialogs)
+    for image, got, expected in zip(ids, ImageFeatures([path], ids), loop(path), strict=True):
+        for member, values in expected.items():
+            same = np.allclose(got[member], values, rtol=1e-5, atol=0)
+            require(same, f"image {image}'s {member} differ.")
+
+    seconds = bench.race(
+        {"ours": lambda: deque(ImageFeatures([path], ids), 0), "peer": lambda: deque(loop(path), 0)}
+    )
+    yield Row(
+        name,
+        "cpu",
+        "images/s",
+        len(ids) / seconds["ours"],
+        "csv and base64 in one process",
+        len(ids) / seconds["peer"],
+        target_ratio=2.0,
+        sizes={"images": len(ids), "file_bytes": path.stat().st_size},
+    )

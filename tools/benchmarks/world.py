@@ -1,0 +1,202 @@
+"""The shards that cases read, generated or the user's, and random models that fit them."""
+
+import functools
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pybase64
+import torch
+from numpy.typing import NDArray
+
+from benchmarks.sizes import Size
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.models.config import EncoderConfig
+from vlfast.models.model import Model
+from vlfast.visdial.rounds import Indices, RoundReader, open_split
+from vlfast.visdial.settings import InputSettings
+from vlfast.visdial.sharding import shard_visdial
+
+# VisDial v1.0's word pieces: the mean, the gamma shape that gives its 95th percentile, the longest.
+LENGTHS = {
+    "caption": (12.5, 6.2, 51),
+    "question": (5.4, 5.0, 22),
+    "answer": (3.4, 0.42, 44),
+    "option": (4.7, 1.0, 59),
+}
+ROUNDS, REGIONS = 10, 36
+WRONG_ANSWERS = 5000
+RELEVANT_SHARE = 0.12
+
+
+@dataclass(frozen=True)
+class World:
+    split: Split
+    tokenizer: Tokenizer
+    scratch: Path
+    _saved: dict[EncoderConfig, Path] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, data: Path, name: str, text_encoder: str | None, scratch: Path) -> "World":
+        split = open_split(data, name)
+        source = text_encoder or split.manifest.tokenizer
+        tokenizer = Tokenizer.load(source)
+        if tokenizer.vocabulary_hash != split.manifest.vocabulary_hash:
+            raise InputError(
+                f"{split.folder} was not sharded with the vocabulary of {source}. "
+                "Name the right one with --text-encoder."
+            )
+        return cls(split, tokenizer, scratch)
+
+    @property
+    def has_images(self) -> bool:
+        return self.split.manifest.feature_width is not None
+
+    @property
+    def note(self) -> str:
+        return "" if self.has_images else "These shards have no images: the model is language-only."
+
+    def fit(self, config: EncoderConfig) -> EncoderConfig:
+        manifest = self.split.manifest
+        return replace(
+            config,
+            vocab_size=self.tokenizer.size,
+            two_stream=config.two_stream and self.has_images,
+            v_feature_size=manifest.feature_width or config.v_feature_size,
+            v_target_size=manifest.classes or config.v_target_size,
+        )
+
+    def checkpoint(self, config: EncoderConfig) -> Path:
+        """A folder of random weights, the same on every call."""
+        config = self.fit(config)
+        if config not in self._saved:
+            source = self.split.manifest.feature_source if config.two_stream else None
+            random = Checkpoint("random", config, _weights(config), lambda: self.tokenizer, source)
+            folder = self.scratch / f"model{len(self._saved)}"
+            save_checkpoint(random, random.weights, folder)
+            self._saved[config] = folder
+        return self._saved[config]
+
+    def model(self, config: EncoderConfig) -> Model:
+        return load_checkpoint(self.checkpoint(config)).scoring_model()
+
+    def reader(self, config: EncoderConfig, shared: bool) -> RoundReader:
+        inputs = InputSettings("shared" if shared else "joint")
+        return RoundReader(self.split, inputs, self.fit(config), self.tokenizer)
+
+    def rounds(self, count: int) -> Indices:
+        """The first rounds or, if they would not fill a dialog, rounds of typical lengths."""
+        table = self.split.items["rounds"]
+        lengths = table["context_length"]
+        if count >= min(ROUNDS, len(lengths)):
+            return np.arange(len(lengths))[:count]
+        wanted = np.quantile(lengths, (np.arange(count) + 0.5) / count)[:, None]
+        options = table["longest_option"], table["option_tokens"]  # these decide a peer's padding
+        unusual = sum(abs(column / np.median(column) - 1) for column in options)
+        return (abs(lengths / wanted - 1) + unusual).argmin(1)
+
+
+def _weights(config: EncoderConfig) -> dict[str, torch.Tensor]:
+    """BERT's scale at any width, and no zero bias or unit gain behind which a fault could hide."""
+    generator = torch.Generator().manual_seed(0)
+    weights = Model(config).state_dict()
+    for name, weight in weights.items():
+        deviation = 0.55 / weight.shape[1] ** 0.5 if weight.dim() > 1 else 0.02
+        weight.normal_(1 if name.endswith("norm.weight") else 0, deviation, generator=generator)
+    return weights
+
+
+class Generated:
+    """Files as users have theirs, written on first use. The words are made up."""
+
+    def __init__(self, scratch: Path, size: Size) -> None:
+        self._scratch, self._size = scratch, size
+
+    @functools.cached_property
+    def tsv(self) -> Path:
+        """Bottom-up features of the images 0, 1, 2 and so on."""
+        rng, config = np.random.default_rng(0), self._size.model
+        path = self._scratch / "features.tsv"
+        with path.open("wb") as file:
+            for image_id in range(self._size.dialogs):
+                corners = rng.uniform(0, 200, (REGIONS, 2))
+                features = rng.random((REGIONS, config.v_feature_size), np.float32)
+                classes = rng.random((REGIONS, config.v_target_size), np.float32)
+                classes /= classes.sum(1, keepdims=True)
+                arrays = np.hstack([corners, corners + 200]), features, classes
+                encoded = (pybase64.b64encode(array.astype("<f4").tobytes()) for array in arrays)
+                file.write(
+                    b"\t".join([b"%d\t640\t480\t%d" % (image_id, REGIONS), *encoded]) + b"\n"
+                )
+        return path
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        words = [*specials, *map(str, range(self._words))]
+        return Tokenizer.from_vocabulary({word: i for i, word in enumerate(words)}, "generated")
+
+    @functools.cached_property
+    def world(self) -> World:
+        dialogs, dense, data = (self._scratch / name for name in ("dialogs", "dense", "data"))
+        for path, content in zip((dialogs, dense), self._annotations(), strict=True):
+            path.write_text(json.dumps(content))
+        shard_visdial(dialogs, data, "val", self.tokenizer, dense, [self.tsv], "generated")
+        return World(open_split(data, "val"), self.tokenizer, self._scratch)
+
+    @property
+    def _words(self) -> int:
+        return self._size.model.vocab_size - 5
+
+    def _annotations(self) -> tuple[Any, Any]:
+        rng, count, options = np.random.default_rng(0), self._size.dialogs, self._size.options
+
+        def texts(kind: str, number: int) -> list[str]:
+            lengths = draw_lengths(rng, kind, number)
+            words = rng.integers(self._words, size=lengths.sum()).astype(str)
+            return [" ".join(text) for text in np.split(words, lengths.cumsum()[:-1])]
+
+        def turn(index: int) -> dict[str, Any]:  # its question and true answer are number `index`
+            choices = (count * ROUNDS + rng.choice(WRONG_ANSWERS, options, replace=False)).tolist()
+            place = int(rng.integers(options))
+            choices[place] = index
+            return {
+                "question": index,
+                "answer": index,
+                "answer_options": choices,
+                "gt_index": place,
+            }
+
+        dialogs = [
+            {
+                "image_id": i,
+                "caption": text,
+                "dialog": [turn(i * ROUNDS + r) for r in range(ROUNDS)],
+            }
+            for i, text in enumerate(texts("caption", count))
+        ]
+        dense = [
+            {"image_id": i, "round_id": 1 + i % ROUNDS, "relevance": row}
+            for i, row in enumerate(draw_relevance(rng, count, options).tolist())
+        ]
+        questions = texts("question", count * ROUNDS)
+        answers = texts("answer", count * ROUNDS) + texts("option", WRONG_ANSWERS)
+        return {"data": {"questions": questions, "answers": answers, "dialogs": dialogs}}, dense
+
+
+def draw_lengths(rng: np.random.Generator, kind: str, count: int) -> NDArray[np.int64]:
+    mean, shape, longest = LENGTHS[kind]
+    lengths = 1 + rng.gamma(shape, (mean - 1) / shape, count).round()
+    return lengths.clip(1, longest).astype(np.int64)
+
+
+def draw_relevance(rng: np.random.Generator, rounds: int, options: int) -> NDArray[np.float32]:
+    """In fifths, and with at least one relevant option a round."""
+    relevant = rng.random((rounds, options)) < RELEVANT_SHARE - 1 / options
+    relevant[np.arange(rounds), rng.integers(options, size=rounds)] = True
+    return (relevant * rng.integers(1, 6, relevant.shape) / 5).astype(np.float32)
