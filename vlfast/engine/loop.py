@@ -75,7 +75,7 @@ class Trainer(Generic[B]):
         rows = torch.stack([values for _, _, values in self._unlogged]).tolist()
         now = time.monotonic()
         seconds = (now - self._logged_at) / len(rows)
-        records = []
+        records: list[dict[str, Any]] = []
         for (record, names, _), (*losses, norm) in zip(self._unlogged, rows, strict=True):
             if not math.isfinite(sum(losses) + norm):
                 self.run.log(records)

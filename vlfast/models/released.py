@@ -94,8 +94,8 @@ def import_weights(
     """Converts a state dict with plain keys. A head may be absent, but only as a whole."""
     state = dict(state)
     if EXTENSION not in state:  # BERT and ViLBERT lack it, and no batch of ours selects it
-        rows = torch.randn(SEGMENTS - 2, config.hidden_size, generator=torch.Generator())
-        state[EXTENSION] = rows * INITIAL_DEVIATION
+        table = torch.randn(SEGMENTS - 2, config.hidden_size, generator=torch.Generator())
+        state[EXTENSION] = table * INITIAL_DEVIATION
 
     parameters = dict(Model(config).named_parameters())
     keys = {name: released_keys(name, config.two_stream) for name in parameters}

@@ -41,9 +41,9 @@ def evaluate(
 
     each = [_score(*pair, items, runtime) for pair in zip(checkpoints, readers, strict=True)]
     scores = (each[0] if len(each) == 1 else _ensemble(each)).cpu().numpy()
-    ids = {name: reader.table[name][items] for name in ("image_id", "round_id")}
-    np.savez(out / "scores.npz", scores=scores, **ids)
-    write_ranks(out / "ranks.json", ids["image_id"], ids["round_id"], option_ranks(scores))
+    image_ids, round_ids = reader.table["image_id"][items], reader.table["round_id"][items]
+    np.savez(out / "scores.npz", scores=scores, image_id=image_ids, round_id=round_ids)
+    write_ranks(out / "ranks.json", image_ids, round_ids, option_ranks(scores))
 
     answered = reader.table["gt_index"][items] >= 0
     return measure(scores[answered], reader, items[answered]) if answered.any() else {}

@@ -64,8 +64,10 @@ def pack(
     rows, words = size(len(packed["tokens"])), packed["text"]["labels"]
     own = _padded(packed["own"], rows) if shared else None
     text = TextInputs(
-        *(_tensor(packed[name], rows) for name in ("tokens", "segments", "positions")),
-        _layout(packed["text"], rows, own, size(len(words), 2)),
+        tokens=_tensor(packed["tokens"], rows),
+        segments=_tensor(packed["segments"], rows),
+        positions=_tensor(packed["positions"], rows),
+        layout=_layout(packed["text"], rows, own, size(len(words), 2)),
     )
     word_labels = _tensor(words, len(text.layout.masked), NO_LABEL).long()
     if not images:
