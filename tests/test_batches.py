@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from helpers import TOKENIZER
 
+from vlfast.models.examples import Example, Image, Piece
+from vlfast.models.packing import Masking, bucket, pack
+from vlfast.models.splitting import split_rounds
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.packing import Masking, bucket, pack
-from vlfast.visdial.rounds import Example, Image
-from vlfast.visdial.splitting import Piece, split_rounds
 
 CLS, SEP, MASK = TOKENIZER.cls, TOKENIZER.sep, TOKENIZER.mask
 RULES = {"max_rounds": 11, "max_length": 256, "max_context": 0, "sample": 0, "fit_answer": False}

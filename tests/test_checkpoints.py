@@ -20,13 +20,12 @@ from vlfast.models.checkpoint import (
     save_checkpoint,
 )
 from vlfast.models.config import EncoderConfig
+from vlfast.models.examples import Example, Piece
 from vlfast.models.model import Model
+from vlfast.models.packing import pack
 from vlfast.models.released import import_weights, is_two_stream, plain_keys
 from vlfast.ops.dispatch import extension
 from vlfast.visdial import Ranker
-from vlfast.visdial.packing import pack
-from vlfast.visdial.rounds import Example
-from vlfast.visdial.splitting import Piece
 from vlfast.visdial.task import VisDialTask
 
 PREFIX = "bert_pretrained."

@@ -10,13 +10,12 @@ from helpers import TINY, random_model
 
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
+from vlfast.models.examples import Example, Image, Piece
 from vlfast.models.model import Model
+from vlfast.models.packing import pack
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.losses import ranking_score
-from vlfast.visdial.packing import pack
-from vlfast.visdial.rounds import Example, Image
 from vlfast.visdial.scoring import ScoringBatch
-from vlfast.visdial.splitting import Piece
 
 
 def schedule(text_layers, vision_layers, text_ids, vision_ids, **changes):

@@ -11,16 +11,16 @@ from safetensors.torch import load_file
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
+from vlfast.models.examples import Piece
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.packing import pack
 from vlfast.models.released import plain_keys, released_keys
 from vlfast.ops.plan import AttentionPlan
 from vlfast.recipes import visdial_base
 from vlfast.visdial import Ranker, losses
-from vlfast.visdial.packing import pack
 from vlfast.visdial.rounds import RoundReader, open_split
 from vlfast.visdial.settings import InputSettings
 from vlfast.visdial.sharding import shard_visdial
-from vlfast.visdial.splitting import Piece
 
 
 def close(actual, expected):

@@ -11,15 +11,15 @@ from typing import Any
 import msgspec
 import tyro
 
+from vlfast.engine.settings import Training
 from vlfast.errors import InputError
-from vlfast.recipes import RECIPES, demo_recipe
-from vlfast.visdial.settings import VisDialRecipe
+from vlfast.recipes import RECIPES
 
 PROGRAM = "python -m vlfast.train --recipe NAME [--config FILE.toml]"
 LENGTHS = {"steps", "epochs"}
 
 
-def parse_recipe(argv: Sequence[str]) -> tuple[str, VisDialRecipe]:
+def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     """The recipe's name and its resolved settings."""
     first = argparse.ArgumentParser(PROGRAM, add_help=False, allow_abbrev=False)
     first.add_argument("--recipe")
@@ -38,7 +38,7 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, VisDialRecipe]:
 
     recipe = RECIPES[name]()
     if not {"data", "help"} & (given | values.keys()):
-        recipe = demo_recipe(recipe)
+        recipe = recipe.at_demo_scale()
     if values:
         recipe = _with_values(recipe, values, known.config)
     if len(lengths := LENGTHS & given) == 1:  # the flag replaces the other way to give the length
@@ -63,7 +63,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     return {key.replace("-", "_"): value for key, value in values.items()}
 
 
-def _with_values(recipe: VisDialRecipe, values: dict[str, Any], path: Path) -> VisDialRecipe:
+def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Training:
     types = {field.name: field.type for field in fields(recipe)}
     changes: dict[str, Any] = dict.fromkeys(LENGTHS) if LENGTHS & values.keys() else {}
     for name, value in values.items():

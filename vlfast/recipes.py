@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from vlfast.engine.settings import Training
 from vlfast.visdial.settings import VisDialRecipe
 
 
@@ -72,7 +73,7 @@ def visdial_text_fast() -> VisDialRecipe:
     return replace(visdial_fast(), images=False, token_mask_rate=0.15, region_mask_rate=0.0)
 
 
-RECIPES: dict[str, Callable[[], VisDialRecipe]] = {
+RECIPES: dict[str, Callable[[], Training]] = {
     recipe.__name__: recipe
     for recipe in (
         visdial_base,
@@ -83,24 +84,3 @@ RECIPES: dict[str, Callable[[], VisDialRecipe]] = {
         visdial_text_fast,
     )
 }
-
-
-def demo_recipe(recipe: VisDialRecipe) -> VisDialRecipe:
-    """The recipe at the demo's scale: a tiny model from random weights, trained for seconds."""
-    recipe = replace(
-        recipe,
-        steps=600,
-        epochs=None,
-        batch_size=32,
-        lr=1e-3,
-        warmup=0.1,
-        horizon=None,
-        min_lr=0.0,
-        dropout=0.0,
-        validate_every=600,
-    )
-    if recipe.objective == "dense":
-        return replace(recipe, steps=40, batch_size=4, lr=3e-5)
-    if recipe.objective == "softmax":
-        return replace(recipe, steps=300, batch_size=8)
-    return recipe

@@ -6,54 +6,46 @@ from pathlib import Path
 
 from vlfast.arguments import parse_recipe
 from vlfast.console import format_metrics, run_command, say
-from vlfast.engine.settings import RUNTIME_FIELDS
+from vlfast.engine.settings import RUNTIME_FIELDS, Training
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
-from vlfast.recipes import RECIPES, demo_recipe
-from vlfast.visdial.settings import VisDialRecipe
+from vlfast.recipes import RECIPES
 
 
-def train(name: str, recipe: VisDialRecipe) -> dict[str, float]:
+def train(name: str, recipe: Training) -> dict[str, float]:
     """Returns the validation metrics of the run's best checkpoint."""
     demo = recipe.data is None
-    if recipe.objective == "dense" and not (recipe.init or demo):
+    stage = None if recipe.init else recipe.earlier_stage()
+    if stage and not demo:
         raise InputError(
-            "Dense finetuning starts from a trained model. Train visdial_base or visdial_fast "
-            "first and pass --init RUN/best, or pass a released checkpoint."
+            f"{name} starts from a trained model. Train one first, for example with --recipe "
+            f"{stage}, and pass --init RUN/best; or pass a released checkpoint."
         )
     from vlfast.engine.loop import Trainer
     from vlfast.engine.run_folder import RunFolder
-    from vlfast.visdial.task import VisDialTask
 
     out = recipe.out or Path("runs", f"demo_{name}" if demo else name)
     with RunFolder.open(out, name, recipe) as run, kernels(recipe.kernels):
         if demo:
-            recipe = _prepare_demo(recipe, out / "demo", run.resumes)
-        task = VisDialTask(recipe, run.last if run.resumes else None)
-        metrics = Trainer(task, recipe, run).train()
+            say(
+                "No --data: this is the demo, a tiny model in a generated world. Its scores say "
+                "nothing about accuracy on real data."
+            )
+            recipe = recipe.with_demo(out / "demo")
+        if stage and not run.resumes:
+            say(f"First the stage that {name} starts from: {stage}.")
+            recipe = replace(recipe, init=_train_demo_stage(stage, recipe, out / "demo"))
+            say(f"Now {name}.")
+        metrics = Trainer(recipe.task(run.last if run.resumes else None), recipe, run).train()
     say(f"The run is in {out}.")
     return metrics
 
 
-def _prepare_demo(recipe: VisDialRecipe, folder: Path, resumes: bool) -> VisDialRecipe:
-    """Points the recipe at the demo's shards, and trains the stage that it starts from."""
-    from vlfast.visdial.demo import write_demo
-
-    say(
-        "No --data: this is the demo, a tiny model in a generated world. Its scores say nothing "
-        "about accuracy on VisDial."
-    )
-    data, untrained = write_demo(folder, recipe.seed)
-    if recipe.init or resumes or recipe.objective != "dense":
-        return replace(recipe, data=data, init=recipe.init or untrained)
-
-    name = "visdial_fast" if recipe.attention == "shared" else "visdial_base"
-    say(f"First the stage that dense finetuning starts from: {name}.")
-    same = {field: getattr(recipe, field) for field in (*RUNTIME_FIELDS, "seed")}
-    out = folder / f"{name}_seed{recipe.seed}"
-    train(name, replace(demo_recipe(RECIPES[name]()), data=data, init=untrained, out=out, **same))
-    say("Now dense finetuning.")
-    return replace(recipe, data=data, init=out / "best")
+def _train_demo_stage(name: str, later: Training, folder: Path) -> Path:
+    same = {field: getattr(later, field) for field in (*RUNTIME_FIELDS, "seed", "data", "init")}
+    out = folder / f"{name}_seed{later.seed}"
+    train(name, replace(RECIPES[name]().at_demo_scale(), out=out, **same))
+    return out / "best"
 
 
 def main() -> None:

@@ -20,10 +20,10 @@ from benchmarks.sizes import MINIMAL
 from benchmarks.training import recipe_for, unit_of
 from vlfast.engine.loader import prefetch
 from vlfast.engine.updates import Updates
-from vlfast.visdial.packing import Chunk
+from vlfast.models.packing import Chunk
+from vlfast.models.splitting import MOST_ROWS
 from vlfast.visdial.rounds import Indices, RoundReader
 from vlfast.visdial.scoring import ScoringBatch
-from vlfast.visdial.splitting import MOST_ROWS
 from vlfast.visdial.task import VisDialTask
 
 THREADS, BUSY = 4, 0.95

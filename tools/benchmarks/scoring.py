@@ -17,10 +17,10 @@ from benchmarks.sizes import describe
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Runtime
 from vlfast.models.model import Model
+from vlfast.models.splitting import row_budget
 from vlfast.visdial.losses import ranking_score
 from vlfast.visdial.rounds import Indices, RoundReader
 from vlfast.visdial.scoring import ScoringBatch, score_rounds
-from vlfast.visdial.splitting import row_budget
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlfast.console import Advance, format_metrics, progress, say
+from vlfast.engine.plateau import out_of_patience, plateau_cut
 from vlfast.engine.run_folder import RunFolder
 from vlfast.engine.settings import Training
 from vlfast.engine.task import B, Task
@@ -46,6 +47,12 @@ class Trainer(Generic[B]):
             if owed or self.run.validated or self.step >= stop:
                 metrics = self._validate()
             while self.step < stop:
+                history = self.run.history(settings.select, every)
+                if out_of_patience(history, settings.patience):
+                    say(f"Stopping early: {settings.patience} validations without a new best.")
+                    break
+                if settings.schedule == "plateau":
+                    self.updates.cut = plateau_cut(history)
                 self._train_to(min(stop, (self.step // every + 1) * every), advance)
                 metrics = self._validate()
         return metrics

@@ -1,7 +1,8 @@
 """Adam on flat buffers, with float32 master weights behind parameters that compute in bf16."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,11 @@ class Adam:
         group: Callable[[str], Group],
         compute_parameters: Iterable[nn.Parameter] = (),
         dtype: torch.dtype = torch.float32,
+        l2: bool = False,
+        clip_norm: float | None = None,
     ) -> None:
+        """With `l2` it is `torch.optim.Adam`, and otherwise the rule of `vlfast.ops.adam`."""
+        self._l2, self._clip_norm = l2, clip_norm
         first = next(model.parameters())
         copied = set(compute_parameters) if dtype == torch.bfloat16 else set()
         named = list(model.named_parameters())
@@ -68,14 +73,21 @@ class Adam:
                 self._reached[index] = True
 
     def step(self, number: int, rate: Callable[[float], float], loss: Tensor) -> Tensor:
-        """Applies and clears the gradient, and returns its norm. `rate` maps a peak to today's.
+        """Applies and clears the gradient, and returns its norm before clipping.
 
-        From the first non-finite loss or gradient on, `healthy` is false and nothing changes.
+        `rate` maps a group's peak rate to this update's. From the first non-finite loss or
+        gradient on, `healthy` is false and nothing changes.
         """
         norm = torch.dot(self.grad, self.grad).sqrt()
         self.healthy &= (norm + loss).isfinite()
+        if self._clip_norm is not None:
+            self.grad *= (self._clip_norm / (norm + 1e-6)).clamp(max=1)
         for span in self._merged_spans():
             where = slice(span.start, span.end)
+            step = AdamStep(number, rate(span.group.peak_rate), span.group.decay)
+            if self._l2:  # the decay joins the gradient, and epsilon the bias-corrected √v
+                self.grad[where].add_(self.master[where], alpha=step.decay)
+                step = replace(step, decay=0.0, eps=1e-8 * math.sqrt(1 - step.beta2**number))
             adam(
                 self.master[where],
                 self.grad[where],
@@ -83,7 +95,7 @@ class Adam:
                 self._square[where],
                 self._copy[where] if span.copied else None,
                 self.healthy,
-                AdamStep(number, rate(span.group.peak_rate), span.group.decay),
+                step,
             )
         return norm
 

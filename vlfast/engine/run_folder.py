@@ -103,11 +103,15 @@ class RunFolder:
         self.log([{"step": step, **metrics}], "validation.jsonl")
         _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
 
+    def history(self, metric: str, every: int) -> list[float]:
+        """The metric, signed so that higher is better, at each multiple of `every` steps."""
+        records = map(json.loads, (self.path / "validation.jsonl").read_text().splitlines())
+        return [_merit(r, metric) for r in records if r["step"] and r["step"] % every == 0]
+
     def select(self, metric: str) -> dict[str, float]:
         """Makes `last` the best unless that validated at least as well, and returns its metrics."""
-        sign = -1 if metric in LOWER_IS_BETTER else 1
         last, best = self.last / "metrics.json", self.best / "metrics.json"
-        if not best.exists() or sign * read_json(last)[metric] > sign * read_json(best)[metric]:
+        if not best.exists() or _merit(read_json(last), metric) > _merit(read_json(best), metric):
             self._link(self.best, self.last)
         if not best.exists():
             return {}
@@ -166,6 +170,10 @@ class RunFolder:
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. Repeat "
                     "its command to resume it, or choose another --out."
                 )
+
+
+def _merit(metrics: dict[str, float], name: str) -> float:
+    return -metrics[name] if name in LOWER_IS_BETTER else metrics[name]
 
 
 def _write(path: Path, text: str) -> None:

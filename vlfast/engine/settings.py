@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import Kernels
+
+if TYPE_CHECKING:
+    from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
 
@@ -59,32 +62,58 @@ class Training(Runtime):
 
     lr: float
     """The peak learning rate."""
-    warmup: float
+    schedule: Literal["linear", "plateau"] = "linear"
+    """linear warms up and decays. plateau halves the rate when validation stalls."""
+    warmup: float = 0.0
     """Updates of linear warm-up or, if below 1, their share of the horizon."""
     horizon: int | None = None
     """The update at which linear decay reaches zero. By default, the run's length."""
     min_lr: float = 0.0
     """A floor under the rate, warm-up included. It never raises the rate above its peak."""
     weight_decay: float = 0.01
+    adam: Literal["decoupled", "l2"] = "decoupled"
+    """decoupled is VisDial-BERT's Adam, with epsilon 1e-6. l2 is torch.optim.Adam, with 1e-8."""
+    clip_norm: float | None = None
+    """The gradient's largest global norm."""
 
     select: str
     """The validation metric that chooses best/."""
     validate_every: int | None = None
     """Updates between validations. By default, an epoch."""
+    patience: int | None = None
+    """Stops once the best validation is this many back."""
     save_minutes: float = 10.0
     """The longest stretch of training between saves."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 1, math.inf, "batch_size", "steps", "epochs", "horizon")
-        require_range(self, 1, math.inf, "validate_every", "shuffle_window")
+        require_range(self, 1, math.inf, "validate_every", "shuffle_window", "patience")
         require_range(self, 0, math.inf, "max_steps", "seed", "warmup", "save_minutes")
-        require_range(self, 0, math.inf, "lr", "min_lr", "weight_decay")
+        require_range(self, 0, math.inf, "lr", "min_lr", "weight_decay", "clip_norm")
         if (self.steps is None) == (self.epochs is None):
             raise InputError("Set either --steps or --epochs.")
 
+    def task(self, resume: Path | None) -> "Task[Any]":
+        """The method's model, batches and losses; `resume` is the checkpoint of an earlier try."""
+        raise NotImplementedError
+
+    def at_demo_scale(self) -> Self:
+        """With the rates and lengths that suit the demo."""
+        raise NotImplementedError
+
+    def with_demo(self, folder: Path) -> Self:
+        """Writes the demo's shards, and any model it starts from, and points the recipe at them."""
+        raise NotImplementedError
+
+    def earlier_stage(self) -> str | None:
+        """The recipe whose result this one cannot do without."""
+        return None
+
     def rate(self, peak: float, step: int, length: int) -> float:
         """The learning rate of update `step`, counted from 1, in a run of `length` updates."""
+        if self.schedule == "plateau":  # whose cuts are already in `peak`
+            return peak
         horizon = self.horizon or length
         warmup = self.warmup if self.warmup >= 1 else self.warmup * horizon
         share = step / warmup if step < warmup else (horizon - step) / max(horizon - warmup, 1e-9)

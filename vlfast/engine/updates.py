@@ -38,7 +38,15 @@ class Updates(Generic[B]):
         )
         self.length = settings.steps or (settings.epochs or 0) * self.order.steps_per_epoch
         dtype = compute_dtype(settings.precision, self.device)
-        self.optimizer = Adam(task.model, task.group, task.compute_parameters(), dtype)
+        self.optimizer = Adam(
+            task.model,
+            task.group,
+            task.compute_parameters(),
+            dtype,
+            settings.adam == "l2",
+            settings.clip_norm,
+        )
+        self.cut = 1.0  # the share of the rate that plateaus have left
         self._graphs = Graphs(self._backward, self.device)
 
     def batches(self, done: int, stop: int) -> Generator[Batch[B], None, None]:
@@ -56,7 +64,7 @@ class Updates(Generic[B]):
         return Batch(step, epoch, passes, names, scales)
 
     def rate(self, peak: float, step: int) -> float:
-        return self.settings.rate(peak, step, self.length)
+        return self.settings.rate(peak * self.cut, step, self.length)
 
     def accumulate(self, batch: Batch[B]) -> Tensor:
         """Sums the batch's gradient in the optimiser, and returns its mean losses."""

@@ -48,7 +48,9 @@ def add_norm_reference(
 ) -> Tensor:
     """On bf16 rows torch keeps the statistics in float32, but CUDA wants bf16 gain and shift."""
     total = functional.dropout(x.add_(bias) if overwrite else x + bias, dropout).add_(residual)
-    return functional.layer_norm(total, gain.shape, gain.to(x.dtype), shift.to(x.dtype), eps)
+    if not x.is_cpu:
+        gain, shift = gain.to(x.dtype), shift.to(x.dtype)
+    return functional.layer_norm(total, gain.shape, gain, shift, eps)
 
 
 def _obstacle(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> str | None:

@@ -58,8 +58,12 @@ def attention_reference(
         return (query[:0].sum() + key[:0].sum() + value[:0].sum()).repeat(query.shape)
     blocks = plan.padded(query.device)
 
-    def gather(rows: Tensor, index: Tensor) -> Tensor:  # [blocks, heads, length, head width]
-        return rows.index_select(0, index.flatten()).view(*index.shape, heads, -1).transpose(1, 2)
+    def select(rows: Tensor, index: Tensor | None) -> Tensor:
+        return rows if index is None else rows.index_select(0, index)
+
+    def gather(rows: Tensor, index: Tensor | None) -> Tensor:  # [blocks, heads, length, head width]
+        rows = select(rows, index).unflatten(0, (blocks.count, -1))
+        return rows.unflatten(2, (heads, -1)).transpose(1, 2)
 
     out = functional.scaled_dot_product_attention(
         gather(query, blocks.queries),
@@ -68,5 +72,5 @@ def attention_reference(
         attn_mask=blocks.mask,
         dropout_p=dropout,
     )
-    out = out.transpose(1, 2).reshape(-1, query.shape[1]).index_select(0, blocks.slots)
+    out = select(out.transpose(1, 2).reshape(-1, query.shape[1]), blocks.slots)
     return out if blocks.filler is None else out.masked_fill(blocks.filler, 0)

@@ -16,10 +16,12 @@ STOCK_TILE = 64  # query rows per block of the stock path, where rows have own r
 class PaddedBlocks:
     """A plan as `scaled_dot_product_attention` takes it."""
 
-    queries: Tensor  # [blocks, longest query count] rows
-    keys: Tensor  # [blocks, longest key count] rows
-    mask: Tensor  # [blocks, 1, 1 or queries, keys], true where a query sees a key
-    slots: Tensor  # [query_rows], each row's place among the blocks' queries
+    count: int
+    # An index is None where the rows already lie in its order, as equal runs of regions do.
+    queries: Tensor | None  # [blocks · longest query count] rows
+    keys: Tensor | None  # [blocks · longest key count] rows
+    mask: Tensor | None  # [blocks, 1, 1 or queries, keys], true where a query sees a key
+    slots: Tensor | None  # [query_rows], each row's place among the blocks' queries
     filler: Tensor | None  # [query_rows, 1], true for rows in no run
 
 
@@ -95,10 +97,14 @@ class AttentionPlan:
         def move(array: NDArray[np.generic]) -> Tensor:
             return torch.from_numpy(array).to(device, non_blocking=True)
 
+        def index(places: NDArray[np.int64], rows: int) -> Tensor | None:
+            return None if np.array_equal(places.ravel(), np.arange(rows)) else move(places.ravel())
+
         return PaddedBlocks(
-            move(queries),
-            move(keys),
-            move(mask[:, None]),
-            move(np.maximum(slots, 0)),
+            len(runs),
+            index(queries, self.query_rows),
+            index(keys, self.key_rows),
+            None if mask.all() else move(mask[:, None]),
+            index(np.maximum(slots, 0), queries.size),
             move(filler) if filler.any() else None,
         )

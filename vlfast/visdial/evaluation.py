@@ -14,10 +14,10 @@ from vlfast.engine.settings import Runtime
 from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.provenance import require_match
+from vlfast.models.splitting import row_budget
 from vlfast.visdial.rounds import Indices, RoundReader
 from vlfast.visdial.scoring import measure, score_rounds
 from vlfast.visdial.settings import InputSettings, LongDialogs
-from vlfast.visdial.splitting import row_budget
 from vlfast.visdial.submission import write_ranks
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.visdial.packing import NO_LABEL
+from vlfast.models.packing import NO_LABEL
 
 
 def ranking_score(logits: Tensor) -> Tensor:

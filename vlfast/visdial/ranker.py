@@ -17,11 +17,12 @@ from vlfast.errors import InputError
 from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.encoder import SEGMENTS
+from vlfast.models.examples import Example, Image
+from vlfast.models.splitting import row_budget
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.rounds import Example, Image, round_rules
+from vlfast.visdial.rounds import round_rules
 from vlfast.visdial.scoring import ScoringBatch
 from vlfast.visdial.settings import InputSettings
-from vlfast.visdial.splitting import row_budget
 
 Values = Tensor | ArrayLike
 

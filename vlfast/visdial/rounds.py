@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,25 +11,11 @@ from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
+from vlfast.models.examples import Example, Image
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.settings import InputSettings, LongDialogs
 
 Indices = NDArray[np.integer]
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    """Row 0 is the whole image."""
-
-    features: NDArray[np.floating]  # [rows, width]
-    boxes: NDArray[np.floating]  # [rows, 5]
-    classes: NDArray[np.floating] | None = None  # [rows, classes]
-
-
-@dataclass(frozen=True)
-class Example:
-    round: Any  # the extension's Round: a context and its options, as tokens
-    image: Image | None
 
 
 @dataclass(frozen=True)

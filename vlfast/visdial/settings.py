@@ -1,13 +1,16 @@
 """VisDial's settings. Each recipe field is a flag, and its docstring is the help."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.settings import Training, require_range
 from vlfast.errors import InputError
+
+if TYPE_CHECKING:
+    from vlfast.visdial.task import VisDialTask
 
 Attention = Literal["joint", "shared"]
 LongDialogs = Literal["truncate", "discard"]
@@ -99,3 +102,38 @@ class VisDialRecipe(Training):
         require_range(self, 0, 0.99, "dropout")
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
+
+    def task(self, resume: Path | None) -> "VisDialTask":
+        from vlfast.visdial.task import VisDialTask
+
+        return VisDialTask(self, resume)
+
+    def at_demo_scale(self) -> Self:
+        steps, batch_size, lr = {
+            "nsp": (600, 32, 1e-3),
+            "softmax": (300, 8, 1e-3),
+            "dense": (40, 4, 3e-5),
+        }[self.objective]
+        return replace(
+            self,
+            steps=steps,
+            epochs=None,
+            validate_every=steps,
+            batch_size=batch_size,
+            lr=lr,
+            warmup=0.1,
+            horizon=None,
+            min_lr=0.0,
+            dropout=0.0,
+        )
+
+    def with_demo(self, folder: Path) -> Self:
+        from vlfast.visdial.demo import write_demo
+
+        data, untrained = write_demo(folder, self.seed)
+        return replace(self, data=data, init=self.init or untrained)
+
+    def earlier_stage(self) -> str | None:
+        if self.objective != "dense":
+            return None
+        return "visdial_fast" if self.attention == "shared" else "visdial_base"

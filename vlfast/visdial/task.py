@@ -15,14 +15,15 @@ from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.task import Group, Pass
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
+from vlfast.models.examples import Piece
+from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.released import released_keys
+from vlfast.models.splitting import row_budget, split_rounds
 from vlfast.visdial import losses
-from vlfast.visdial.packing import Chunk, Masking, pack
 from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
 from vlfast.visdial.scoring import measure, score_rounds
 from vlfast.visdial.settings import InputSettings, VisDialRecipe
-from vlfast.visdial.splitting import Piece, row_budget, split_rounds
 from vlfast.visdial.start import starting_checkpoint, starting_model
 
 BERT_KEYS = ("bert.embeddings.", "bert.encoder.layer.", "cls.predictions.")

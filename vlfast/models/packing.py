@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.models.examples import Image, Piece
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
 from vlfast.ops.dispatch import extension
 from vlfast.ops.plan import AttentionPlan
-from vlfast.visdial.rounds import Image
-from vlfast.visdial.splitting import Piece
 
 NO_LABEL = -1
 Ints = NDArray[np.int32]

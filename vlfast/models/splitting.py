@@ -1,25 +1,14 @@
 """Divides rounds among forward passes, so that each fits in memory."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 
 from vlfast.engine.device import spare_bytes
+from vlfast.models.examples import Example, Piece
 from vlfast.models.model import Model
-from vlfast.visdial.rounds import Example
 
 # Beyond these, matrix products gain nothing on a GPU, and activations leave the cache on a CPU.
 MOST_ROWS = {"cuda": 32_768, "cpu": 4_096}
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some of a round's options."""
-
-    example: Example
-    first: int
-    end: int
 
 
 def row_budget(model: Model, dtype: torch.dtype, training: bool) -> int:

@@ -1,0 +1,31 @@
+"""What is packed into the encoder's inputs: a round, which is a context and its options."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Row 0 is the whole image."""
+
+    features: NDArray[np.floating]  # [rows, width]
+    boxes: NDArray[np.floating]  # [rows, 5]
+    classes: NDArray[np.floating] | None = None  # [rows, classes]
+
+
+@dataclass(frozen=True)
+class Example:
+    round: Any  # the extension's Round: a context and its options, as tokens
+    image: Image | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some of a round's options."""
+
+    example: Example
+    first: int
+    end: int

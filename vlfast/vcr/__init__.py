@@ -1,0 +1,1 @@
+"""TAB-VCR: visual commonsense reasoning."""
