@@ -2,9 +2,11 @@
 
 import codecs
 import gzip
+import io
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +23,29 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
     With a `schema`, any type that msgspec decodes, the result has that type and numbers may be
     written as strings. `expected` describes the schema to a user whose file does not fit it.
     """
+    with _opened(path) as file:
+        return _decode(file.read(), schema, str(path), expected)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line with its number from 1, trimmed. The file is gzipped if its name ends in .gz."""
+    with _opened(path) as file:
+        for number, line in enumerate(file, 1):
+            yield number, line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def read_json_lines(path: Path, schema: Any, expected: str) -> Iterator[tuple[int, Any]]:
+    """As `read_json`, for each line that is not blank, with its number."""
+    for number, line in read_lines(path):
+        if line:
+            yield number, _decode(line, schema, f"{path}, line {number}", expected)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        content = path.read_bytes()
-        if path.suffix.lower() == ".gz":
-            content = gzip.decompress(content)
-        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}. {expected}".rstrip()) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        place = re.search(r"\(byte (\d+)\)", str(error))
-        near = f" near {content[max(int(place[1]) - 20, 0) :][:40]!r}" if place else ""
-        raise InputError(
-            f"{path}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
-            "saved as UTF-8; if it is gzipped, its name must end in .gz."
-        ) from None
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(
             f"{path} is not a complete gzip file ({error}). Fetch it again, or drop the .gz "
@@ -42,6 +53,20 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
         ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _decode(content: bytes, schema: Any, where: str, expected: str) -> Any:
+    try:
+        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {error}. {expected}".rstrip()) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        place = re.search(r"\(byte (\d+)\)", str(error))
+        near = f" near {content[max(int(place[1]) - 20, 0) :][:40]!r}" if place else ""
+        raise InputError(
+            f"{where}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
+            "saved as UTF-8; if the file is gzipped, its name must end in .gz."
+        ) from None
 
 
 def parse_image_id(value: int | str) -> int:

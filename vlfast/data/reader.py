@@ -62,13 +62,22 @@ class Split:
     def exists(data_dir: Path | str, name: str) -> bool:
         return (Path(data_dir) / name / MANIFEST).is_file()
 
-    def read(self, sample: int, member: str) -> NDArray[Any]:
-        """A fresh, writable array. `member` has no extension: "features"."""
+    def read(
+        self, sample: int, member: str, start: int = 0, count: int | None = None
+    ) -> NDArray[Any]:
+        """A fresh, writable array of `count` rows from `start`, by default all.
+
+        `member` has no extension: "features".
+        """
         dtype, row_shape = self._layouts[member]
-        start, rows = self._spans[member][sample].tolist()
-        values = np.empty((rows, *row_shape), dtype)
+        offset, rows = self._spans[member][sample].tolist()
+        count = rows - start if count is None else count
+        if not 0 <= start <= start + count <= rows:
+            raise IndexError(f"{count} rows from {start} of {member}, which has {rows}")
+        values = np.empty((count, *row_shape), dtype)
+        offset += int(start) * values.strides[0]
         file = self._open(self.sample_shards.item(sample))
-        if os.preadv(file.descriptor, [values.data], start) != values.nbytes:
+        if os.preadv(file.descriptor, [values.data], offset) != values.nbytes:
             raise InputError(f"{file.path} ends within sample {sample}. {SHARD_AGAIN}")
         return values
 

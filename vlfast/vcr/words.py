@@ -1,0 +1,122 @@
+"""A question's tokens to what the models read: words, and the object each word points to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vlfast.vcr.annotations import CHOICES, NewTags, Question, Sentence
+
+# Peyton comes twice, as in the released code.
+NAMES = (
+    *("Casey", "Riley", "Jessie", "Jackie", "Avery", "Jaime", "Peyton", "Kerry"),
+    *("Jody", "Kendall", "Peyton", "Skyler", "Frankie", "Pat", "Quinn"),
+)
+PERSON = "person"
+EVERYONE = frozenset({"everyone", "everyones"})
+NO_NEW_TAGS: Sequence[NewTags] = ({},) * (1 + 2 * CHOICES)
+
+
+@dataclass(frozen=True)
+class Item:
+    """A query and four responses. `words` and `tags` hold the query's, then each response's."""
+
+    question: int  # its place in the file, from 0
+    task: str
+    label: int  # -1 in a test split
+    assumed: int  # the answer that a test rationale assumes, else -1
+    words: list[list[str]]
+    tags: list[list[int]]  # each word's row in the object table
+    # The object table:
+    attribute_rows: list[int]  # 0 is the whole image, and j + 1 is object j
+    detections: list[int]  # then the first detection of each label that a word matched
+
+    @property
+    def sequences(self) -> list[int]:
+        """Indices into `words` of query 0..3 and response 0..3."""
+        return [0] * CHOICES + [*range(1, CHOICES + 1)]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(self.words[sequence]) for sequence in self.sequences]
+
+
+def question_items(
+    number: int,
+    question: Question,
+    new_tags: Sequence[NewTags] = NO_NEW_TAGS,
+    distinct_names: bool = False,
+) -> Iterator[Item]:
+    """The answer item, then the rationale item, or in a test split one for each answer.
+
+    `new_tags` are those of `question.sentences`. In the released embeddings, each response names
+    the people that its query lacks from the first name again, so two can share a name;
+    `distinct_names` continues after the query's names.
+    """
+
+    def item(task: str, label: int | None, assumed: int, query: list[int], first: int) -> Item:
+        """`query` lists the query's sentences, and `first` is that of response 0."""
+        groups = [query, *([first + choice] for choice in range(CHOICES))]
+        sentences = [[token for s in group for token in given[s]] for group in groups]
+        matches = [[match for s in group for match in found[s]] for group in groups]
+        objects = _table_objects(sentences, question.objects)
+        detections = sorted({d for matched in matches for d in matched} - {-1})
+        object_rows = {index: row for row, index in enumerate(objects, 1)}
+        rows = {-1: 0} | {d: row for row, d in enumerate(detections, 1 + len(objects))}
+        tags: list[list[int]] = [[] for _ in groups]
+        for pointed, sentence, matched in zip(tags, sentences, matches, strict=True):
+            for token, detection in zip(sentence, matched, strict=True):
+                if isinstance(token, str):
+                    pointed.append(rows[detection])
+                else:
+                    pointed += [object_rows[index] for index in token]
+        return Item(
+            question=number,
+            task=task,
+            label=-1 if label is None else label,
+            assumed=assumed,
+            words=_words(sentences, question.objects, distinct_names),
+            tags=tags,
+            attribute_rows=[0, *(index + 1 for index in objects)],
+            detections=detections,
+        )
+
+    given = question.sentences
+    found = [[-1] * len(sentence) for sentence in given]  # each token's first detection
+    for firsts, matched in zip(found, new_tags, strict=True):
+        for position, detections in matched.items():
+            firsts[position] = min(detections)
+
+    yield item("answer", question.answer_label, -1, [0], 1)
+    if question.answer_label is None:
+        for answer in range(CHOICES):
+            yield item("rationale", None, answer, [0, 1 + answer], 1 + CHOICES)
+    else:
+        query = [0, 1 + question.answer_label]
+        yield item("rationale", question.rationale_label, -1, query, 1 + CHOICES)
+
+
+def _table_objects(sentences: list[Sentence], objects: Sequence[str]) -> list[int]:
+    tokens = [token for sentence in sentences for token in sentence]
+    used = {index for token in tokens if not isinstance(token, str) for index in token}
+    if not used or EVERYONE & {token.lower() for token in tokens if isinstance(token, str)}:
+        used.update(index for index, name in enumerate(objects) if name == PERSON)
+    return sorted(used)
+
+
+def _words(sentences: list[Sentence], objects: Sequence[str], distinct: bool) -> list[list[str]]:
+    def spell(sentence: Sentence, names: dict[int, str], people: int) -> list[str]:
+        words = []
+        for token in sentence:
+            if isinstance(token, str):
+                words.append(token)
+                continue
+            for index in token:
+                if objects[index] == PERSON and index not in names:
+                    names[index] = NAMES[people % len(NAMES)]
+                    people += 1
+                words.append(names.get(index, objects[index]))
+        return words
+
+    named: dict[int, str] = {}
+    query = spell(sentences[0], named, 0)
+    start = len(named) if distinct else 0
+    return [query, *(spell(response, dict(named), start) for response in sentences[1:])]
