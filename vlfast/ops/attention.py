@@ -2,6 +2,7 @@
 
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlfast.ops import attention_kernel
 from vlfast.ops.attention_kernel import Stream
@@ -9,6 +10,9 @@ from vlfast.ops.plan import AttentionPlan
 
 # Merged [rows, 3·width] as Q | K | V, or Q [query_rows, width] with K | V [key_rows, 2·width].
 Projection = Tensor | tuple[Tensor, Tensor]
+
+# Not cuDNN's, which plans afresh for each shape; here nearly every batch has a new one.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(rows: Projection, plan: AttentionPlan, heads: int, dropout: float = 0.0) -> Tensor:
@@ -65,12 +69,13 @@ def attention_reference(
         rows = select(rows, index).unflatten(0, (blocks.count, -1))
         return rows.unflatten(2, (heads, -1)).transpose(1, 2)
 
-    out = functional.scaled_dot_product_attention(
-        gather(query, blocks.queries),
-        gather(key, blocks.keys),
-        gather(value, blocks.keys),
-        attn_mask=blocks.mask,
-        dropout_p=dropout,
-    )
+    with sdpa_kernel(_BACKENDS):
+        out = functional.scaled_dot_product_attention(
+            gather(query, blocks.queries),
+            gather(key, blocks.keys),
+            gather(value, blocks.keys),
+            attn_mask=blocks.mask,
+            dropout_p=dropout,
+        )
     out = select(out.transpose(1, 2).reshape(-1, query.shape[1]), blocks.slots)
     return out if blocks.filler is None else out.masked_fill(blocks.filler, 0)

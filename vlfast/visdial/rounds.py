@@ -82,6 +82,16 @@ class RoundReader:
             say(f"{self.split.folder}: discarding {len(dropped):,} dialogs over {limit} tokens.")
         return items
 
+    def most_rows(self, items: Indices, options: int) -> NDArray[np.int64]:
+        """Per item, an upper bound on its token and region rows with this many of its options."""
+        table, inputs = self.table, self.inputs
+        limit = inputs.context_length if inputs.shared else inputs.max_length
+        common = np.minimum(table["context_length"][items], limit).astype(np.int64)
+        if self.config.two_stream:
+            common += np.minimum(table["regions"][items], inputs.max_regions)
+        own = np.minimum(table["option_tokens"][items], options * table["longest_option"][items])
+        return common * (1 if inputs.shared else options) + own + options
+
     def read(
         self, items: Indices, sampling: Sampling | None = None, epoch: int = 0
     ) -> list[Example]:

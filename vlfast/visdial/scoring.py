@@ -81,13 +81,8 @@ def measure(
 
 
 def _groups(reader: RoundReader, items: Indices, max_rows: int) -> Iterable[Indices]:
-    """Runs of items that fill one chunk each, judging by their uncut lengths in the index."""
-    table, inputs = reader.table, reader.inputs
-    common = table["context_length"][items].astype(np.int64)
-    if reader.config.two_stream:
-        common += np.minimum(table["regions"][items], inputs.max_regions)
-    rows = common * (1 if inputs.shared else reader.options)
-    totals = np.concatenate([[0], (rows + table["option_tokens"][items] + reader.options).cumsum()])
+    """Runs of items that fill one chunk each, judging by their lengths in the index."""
+    totals = np.concatenate([[0], reader.most_rows(items, reader.options).cumsum()])
     start = 0
     while start < len(items):
         end = max(int(np.searchsorted(totals, totals[start] + max_rows, "right")) - 1, start + 1)

@@ -79,7 +79,9 @@ class VisDialTask:
         self._description = replace(start, weights={})
         dtype = compute_dtype(recipe.precision, device)
         self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
-        self.graphed = self.model.capturable(dtype)
+        # A split round runs eagerly, which would need its memory again beside the graphs' pool.
+        whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
+        self.graphed = bool(whole) and self.model.capturable(dtype)
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()
@@ -111,8 +113,7 @@ class VisDialTask:
 
     def _pass(self, pieces: list[list[Piece]], targets: Tensor | None) -> Pass[RoundBatch]:
         recipe, rounds = self.recipe, len(pieces[0])
-        capturable = self.graphed and len(pieces) == 1
-        chunks = [pack(part, self.inputs.shared, self.masking, capturable) for part in pieces]
+        chunks = [pack(part, self.inputs.shared, self.masking, self.graphed) for part in pieces]
         counts = {}
         if recipe.nsp_weight:
             counts["nsp"] = rounds * self.sampling.options
@@ -124,7 +125,7 @@ class VisDialTask:
             counts["words"] = sum(chunk.masked_words for chunk in chunks)
         if self.masking.region_rate:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
-        return Pass(RoundBatch(chunks, targets), counts, capturable)
+        return Pass(RoundBatch(chunks, targets), counts, self.graphed)
 
     def losses(self, batch: RoundBatch) -> dict[str, Tensor]:
         recipe = self.recipe
