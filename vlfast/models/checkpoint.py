@@ -103,7 +103,14 @@ def load_checkpoint(
     return Checkpoint(str(path), sizes, weights, tokenizer_loader(text_encoder), features)
 
 
-def load_text_encoder(name: str) -> Checkpoint:
+def load_any(name: str, flag: str) -> Checkpoint:
+    """What `load_checkpoint` or else `load_text_encoder` opens. `flag` is for messages."""
+    path = Path(name)
+    ours = path.is_file() or (path / "best").is_dir() or _describe(path)
+    return load_checkpoint(path) if ours else load_text_encoder(name, flag)
+
+
+def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
     """A BERT-architecture model from the hub or a folder, with whichever heads it has."""
     from transformers import AutoConfig
     from transformers.utils import cached_file
@@ -114,7 +121,7 @@ def load_text_encoder(name: str) -> Checkpoint:
         raise
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Cannot load the text encoder {name!r}. Give --text-encoder a hub name or, when "
+            f"Cannot load the text encoder {name!r}. Give {flag} a hub name or, when "
             f"offline, a folder written by save_pretrained.\n{error}"
         ) from None
 

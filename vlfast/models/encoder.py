@@ -87,17 +87,20 @@ class Encoder(nn.Module):
             )
             self.connections = nn.ModuleList(Connection(config) for _ in config.t_biattention_id)
 
+    def text_stream(self, text: TextInputs, dropout: float) -> Stream:
+        """The embedded text, before any layer."""
+        dtype = next(self.text_layers.parameters()).dtype
+        return Stream(self.text_embedding(text).to(dtype), self.text_layers, text.layout, dropout)
+
     def forward(self, inputs: Inputs, dropout: float) -> tuple[Tensor, Tensor | None]:
         """The kept rows of the text stream, and those of the vision stream if there is one."""
         config, regions = self.config, inputs.regions
-        dtype = next(self.text_layers.parameters()).dtype
-        rows = self.text_embedding(inputs.text).to(dtype)
-        text = Stream(rows, self.text_layers, inputs.text.layout, dropout)
+        text = self.text_stream(inputs.text, dropout)
         if not config.two_stream:
             return text.finish(), None
 
         assert regions is not None
-        rows = self.region_embedding(regions).to(dtype)
+        rows = self.region_embedding(regions).to(text.rows.dtype)
         vision = Stream(rows, self.vision_layers, regions.layout, dropout)
         for connection, text_stop, vision_stop in zip(
             self.connections, config.t_biattention_id, config.v_biattention_id, strict=True

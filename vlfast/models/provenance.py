@@ -48,7 +48,8 @@ def _feature_width(split: Split) -> int:
     return split.manifest.feature_width
 
 
-def _vocabulary_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
+def require_embeddings(checkpoint: Checkpoint) -> None:
+    """Every entry of the tokenizer must have one."""
     tokenizer = checkpoint.tokenizer
     if tokenizer.size > checkpoint.config.vocab_size:
         raise InputError(
@@ -56,6 +57,11 @@ def _vocabulary_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
             f"tokenizer {tokenizer.name} has {tokenizer.size} entries. Name the "
             "model's own tokenizer with --text-encoder."
         )
+
+
+def _vocabulary_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
+    require_embeddings(checkpoint)
+    tokenizer = checkpoint.tokenizer
     if tokenizer.vocabulary_hash == split.manifest.vocabulary_hash:
         return None
     return (
