@@ -95,7 +95,7 @@ def load_checkpoint(
     if path.name == "model.safetensors" and _describe(path.parent):
         return _load_folder(path.parent)
 
-    state = plain_keys(_read_tensors(path))
+    state = plain_keys(read_tensors(path))
     two_stream = is_two_stream(state)
     sizes = replace(read_config(config) if config else EncoderConfig(), two_stream=two_stream)
     weights = import_weights(state, sizes, path)
@@ -137,7 +137,7 @@ def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
 
     state: dict[str, Tensor] = {}
     for file in weight_files():
-        state |= plain_keys(_read_tensors(Path(file)))
+        state |= plain_keys(read_tensors(Path(file)))
     if TOKEN_TYPES in state:
         state[TOKEN_TYPES] = state[TOKEN_TYPES][:2]
     return Checkpoint(name, config, import_weights(state, config, name), tokenizer_loader(name))
@@ -166,7 +166,7 @@ def _load_folder(folder: Path) -> Checkpoint:
     if (version := description.pop("format_version")) != FORMAT_VERSION:
         raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
     config = EncoderConfig.from_json(description.pop("model", None), folder / "config.json")
-    weights = _read_tensors(folder / "model.safetensors")
+    weights = read_tensors(folder / "model.safetensors")
 
     expected = {name: parameter.shape for name, parameter in Model(config).named_parameters()}
     found = {name: tensor.shape for name, tensor in weights.items()}
@@ -185,7 +185,7 @@ def _load_folder(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
