@@ -48,7 +48,12 @@ def fused(kernel_device, monkeypatch, shards, tmp_path):
         init = write_checkpoint(tmp_path / "init", sized(head_width), deviation=0.08)
         place = {"device": "cpu"} if exact else {"device": str(kernel_device), "precision": "bf16"}
         settings = recipe(name, shards, init, **{"dropout": 0.0} | place | changes)
-        return updates(settings, torch.float64 if exact else None)
+        trainer = updates(settings, torch.float64 if exact else None)
+        # Keeps the poolers off ReLU's kink, where one rounding changes a whole unit's gradient.
+        for pooler in trainer.task.model.text_pooler, trainer.task.model.vision_pooler:
+            pooler.weight.data *= 0.2
+            pooler.bias.data.sign_()
+        return trainer
 
     return make
 
@@ -68,9 +73,9 @@ def test_scores_and_every_gradient(fused, nan_buffers, attention, head_width):
         # Three steps, since the first warms up, and later ones are captured or replayed.
         steps = [gradients(trainer, step)[1] for step in (1, 2, 2)]
         grads = {name: torch.stack([step[name].flatten() for step in steps]) for name in steps[0]}
-        # This bias has one degree of freedom, too few to measure plain bf16's error on by itself.
-        head = torch.hstack([grads.pop("match_head.weight"), grads.pop("match_head.bias")])
-        return {"scores": scores, "match_head": head, **grads}
+        for head in "match_head", "region_head.decoder":  # biases too short to measure errors on
+            grads[head] = torch.hstack([grads.pop(f"{head}.weight"), grads.pop(f"{head}.bias")])
+        return {"scores": scores, **grads}
 
     actual = results()
     with kernels("stock"):
