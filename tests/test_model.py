@@ -11,10 +11,10 @@ from helpers import TINY, random_model
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Example, Image, Piece
+from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.packing import pack
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.losses import ranking_score
 from vlfast.visdial.scoring import ScoringBatch
 
 

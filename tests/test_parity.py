@@ -13,6 +13,7 @@ from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Piece
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.losses import ranking_score, word_loss
 from vlfast.models.packing import pack
 from vlfast.models.released import plain_keys, released_keys
 from vlfast.ops.plan import AttentionPlan
@@ -107,7 +108,7 @@ def test_losses_and_every_gradient(released):
     true_first = torch.where(io["in.nsp_labels"][:, None] == 0, out.match, out.match.flip(1))
     terms = {
         "nsp": losses.nsp_loss(true_first[:, None]) / len(true_first),
-        "mlm": losses.word_loss(out.words, io["in.mlm_labels"][words]) / words.sum(),
+        "mlm": word_loss(out.words, io["in.mlm_labels"][words]) / words.sum(),
     }
     if two_stream:
         targets = io["in.region_targets"][regions]
@@ -140,7 +141,7 @@ def test_score_tokens(golden):
         io["rank.region_features"],
         io["rank.region_boxes"],
     )
-    close(scores, losses.ranking_score(io["rank.nsp_logits"]))
+    close(scores, ranking_score(io["rank.nsp_logits"]))
     close(scores.sigmoid(), io["rank.scores"])
     assert scores[1] == scores[7]
 

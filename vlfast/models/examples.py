@@ -7,6 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def epoch_key(seed: int, epoch: int) -> int:
+    """XORed with an item's number, it is the key of that item's random choices in this epoch."""
+    return int(np.random.SeedSequence([seed, epoch]).generate_state(1, np.uint64)[0])
+
+
 @dataclass(frozen=True, eq=False)
 class Image:
     """Row 0 is the whole image."""

@@ -3,12 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.models.packing import NO_LABEL
-
-
-def ranking_score(logits: Tensor) -> Tensor:
-    """z0 - z1 orders options as softmax(z)[0] does, without saturating into ties."""
-    return logits[..., 0] - logits[..., 1]
+from vlfast.models.losses import ranking_score
 
 
 def nsp_loss(logits: Tensor) -> Tensor:
@@ -30,7 +25,3 @@ def dense_targets(relevance: Tensor, normalised: bool) -> Tensor:
 def divergence(logits: Tensor, targets: Tensor) -> Tensor:
     """Σ y·(log y - log softmax(logits)) over [rows, classes]: the dense and the region loss."""
     return functional.kl_div(logits.log_softmax(1), targets.to(logits.dtype), reduction="sum")
-
-
-def word_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")

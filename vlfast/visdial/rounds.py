@@ -11,7 +11,7 @@ from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
-from vlfast.models.examples import Example, Image
+from vlfast.models.examples import Example, Image, epoch_key
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.settings import InputSettings, LongDialogs
 
@@ -102,10 +102,7 @@ class RoundReader:
         dialogs = {
             sample: (read(sample, "tokens"), read(sample, "offsets")) for sample in set(samples)
         }
-        first_key = 0
-        if sampling:
-            entropy = np.random.SeedSequence([sampling.seed, epoch])
-            first_key = int(entropy.generate_state(1, np.uint64)[0])
+        first_key = epoch_key(sampling.seed, epoch) if sampling else 0
         requests = [
             (*dialogs[sample], position, first, self.options, answer, first_key ^ item)
             for item, sample, position, first, answer in zip(

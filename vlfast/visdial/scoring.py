@@ -14,10 +14,10 @@ from vlfast.engine.loader import prefetch
 from vlfast.errors import InputError
 from vlfast.metrics import round_metrics
 from vlfast.models.examples import Example
+from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.packing import Chunk, pack
 from vlfast.models.splitting import split_rounds
-from vlfast.visdial.losses import ranking_score
 from vlfast.visdial.rounds import Indices, RoundReader
 
 

@@ -2,13 +2,11 @@
 
 from dataclasses import asdict, replace
 
-import torch
-
 from vlfast.console import say
 from vlfast.data.reader import Split
-from vlfast.models.checkpoint import Checkpoint, load_checkpoint, load_text_encoder, read_config
-from vlfast.models.model import Model
+from vlfast.models.checkpoint import Checkpoint, read_config
 from vlfast.models.provenance import adapt, require_match, with_features
+from vlfast.models.training import load_start
 from vlfast.visdial.settings import InputSettings, VisDialRecipe
 
 # What one- and two-stream models have in common. Their poolers and match heads differ.
@@ -17,12 +15,7 @@ TEXT_WEIGHTS = ("encoder.text_", "word_head.")
 
 def starting_checkpoint(recipe: VisDialRecipe, split: Split) -> Checkpoint:
     """`--init` or BERT, with the recipe's streams and input settings."""
-    if recipe.init:
-        start = load_checkpoint(recipe.init, recipe.model_config, recipe.text_encoder)
-    else:
-        say(f"No --init: starting from the text encoder {recipe.text_encoder} alone.")
-        start = load_text_encoder(recipe.text_encoder)
-
+    start = load_start(recipe.init, recipe.model_config, recipe.text_encoder)
     if recipe.images is not None and recipe.images != start.config.two_stream:
         weights = {n: w for n, w in start.weights.items() if n.startswith(TEXT_WEIGHTS)}
         config = replace(start.config, two_stream=False)
@@ -41,23 +34,3 @@ def starting_checkpoint(recipe: VisDialRecipe, split: Split) -> Checkpoint:
     if recipe.init and inputs.attention != before.attention:
         say(f"Converting {start.source} from {before.attention} to {inputs.attention} attention.")
     return replace(start, inputs=asdict(inputs))
-
-
-def starting_model(start: Checkpoint, recipe: VisDialRecipe) -> Model:
-    torch.manual_seed(recipe.seed)
-    model = Model(start.config, recipe.dropout)
-    fresh = model.load(start.weights)
-    parts = dict.fromkeys(_part(name, start) for name in fresh)
-    if parts and start.weights:
-        say(f"Loaded {len(start.weights)} tensors from {start.source}. New: {', '.join(parts)}.")
-    return model
-
-
-def _part(name: str, start: Checkpoint) -> str:
-    """The largest module around parameter `name` in which nothing was loaded."""
-    words = name.split(".")
-    for count in range(1, len(words)):
-        prefix = ".".join(words[:count])
-        if not any(loaded.startswith(f"{prefix}.") for loaded in start.weights):
-            return prefix
-    return name

@@ -16,15 +16,17 @@ from vlfast.engine.task import Group, Pass
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
 from vlfast.models.examples import Piece
+from vlfast.models.losses import ranking_score, word_loss
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.released import released_keys
 from vlfast.models.splitting import row_budget, split_rounds
+from vlfast.models.training import decays, starting_model
 from vlfast.visdial import losses
 from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
 from vlfast.visdial.scoring import measure, score_rounds
 from vlfast.visdial.settings import InputSettings, VisDialRecipe
-from vlfast.visdial.start import starting_checkpoint, starting_model
+from vlfast.visdial.start import starting_checkpoint
 
 BERT_KEYS = ("bert.embeddings.", "bert.encoder.layer.", "cls.predictions.")
 
@@ -75,7 +77,7 @@ class VisDialTask:
             classes=region_rate > 0,
         )
 
-        self.model = starting_model(start, recipe).to(device)
+        self.model = starting_model(start, recipe.seed, recipe.dropout).to(device)
         self._description = replace(start, weights={})
         dtype = compute_dtype(recipe.precision, device)
         self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
@@ -87,14 +89,11 @@ class VisDialTask:
         return self.model.compute_parameters()
 
     def group(self, name: str) -> Group:
-        """The released code's groups, by its names: so the norms after co-attention decay."""
-        recipe, key = self.recipe, released_keys(name, self.model.config.two_stream)[0]
-        rate = (
-            recipe.lr if key.startswith(BERT_KEYS) or recipe.image_lr is None else recipe.image_lr
-        )
-        return Group(
-            rate, 0.0 if "bias" in key or "LayerNorm.weight" in key else recipe.weight_decay
-        )
+        """The released code's groups, by its names."""
+        recipe, two_stream = self.recipe, self.model.config.two_stream
+        in_bert = released_keys(name, two_stream)[0].startswith(BERT_KEYS)
+        rate = recipe.lr if in_bert or recipe.image_lr is None else recipe.image_lr
+        return Group(rate, recipe.weight_decay if decays(name, two_stream) else 0.0)
 
     def passes(self, epoch: int, items: Indices) -> list[Pass[RoundBatch]]:
         items = self.items[items]
@@ -146,7 +145,7 @@ class VisDialTask:
         if recipe.objective == "softmax":
             sums["softmax"] = losses.softmax_loss(logits)
         if batch.targets is not None:
-            scores = logits[..., 0] if recipe.dense_score == "z0" else losses.ranking_score(logits)
+            scores = logits[..., 0] if recipe.dense_score == "z0" else ranking_score(logits)
             sums["dense"] = losses.divergence(scores, batch.targets)
         if self.masking.token_rate:
             sums["words"] = recipe.word_weight * torch.stack(words).sum()
@@ -159,7 +158,7 @@ class VisDialTask:
         out = self.model(chunk.inputs)
         words = regions = out.match.new_zeros(())
         if out.words is not None and self.recipe.word_weight:
-            words = losses.word_loss(out.words, word_labels)
+            words = word_loss(out.words, word_labels)
         if out.regions is not None and self.recipe.region_weight:
             assert chunk.region_targets is not None
             regions = losses.divergence(out.regions, chunk.region_targets)
