@@ -1,11 +1,13 @@
 """Converts annotations and features into the indexed WebDataset shards that training reads."""
 
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
 from vlfast.console import run_command
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.vcr.inputs import VcrInputs
 
 
 def visdial(
@@ -37,10 +39,19 @@ def visdial(
     shard_visdial(dialogs, out, split, tokenizer, dense, features, feature_source, overwrite)
 
 
+def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
+    """Shards one split of Visual Commonsense Reasoning."""
+    from vlfast.vcr.conversion import shard_vcr
+
+    shard_vcr(inputs)
+
+
 def main() -> None:
     run_command(
         lambda: tyro.extras.subcommand_cli_from_dict(
-            {"visdial": visdial}, description=__doc__, config=(tyro.conf.FlagCreatePairsOff,)
+            {"visdial": visdial, "vcr": vcr},
+            description=__doc__,
+            config=(tyro.conf.FlagCreatePairsOff,),
         )
     )
 

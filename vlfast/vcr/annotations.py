@@ -40,12 +40,16 @@ class Question(msgspec.Struct, gc=False):
     @property
     def image(self) -> int:
         """The number that ends `img_id`, under which the feature files hold the image."""
-        return parse_image_id(str(self.img_id).rpartition("-")[2])
+        return image_number(self.img_id)
 
     @property
     def sentences(self) -> list[Sentence]:
         """All nine: the question, the answers, the rationales."""
         return [self.question, *self.answer_choices, *self.rationale_choices]
+
+
+def image_number(img_id: int | str) -> int:
+    return parse_image_id(str(img_id).rpartition("-")[2])
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -57,7 +61,7 @@ def read_questions(path: Path) -> list[Question]:
             _check(question)
             if lines.setdefault(question.annot_id, line) != line:
                 raise InputError(
-                    f"line {lines[question.annot_id]} has the same annot_id. Give each its own."
+                    f"Line {lines[question.annot_id]} has the same annot_id. Give each its own."
                 )
             _check_same_image(question, firsts.setdefault(question.image, question))
             questions.append(question)
@@ -79,7 +83,7 @@ def check_tags(sentence: Sequence[Token], objects: Sequence[str]) -> None:
             token and min(token) >= 0 and max(token) < len(objects)
         ):
             raise InputError(
-                f"the tag {token} does not point into the {len(objects)} objects. A tag lists "
+                f"The tag {token} does not point into the {len(objects)} objects. A tag lists "
                 "one or more indices into `objects`, from 0."
             )
 
@@ -87,7 +91,7 @@ def check_tags(sentence: Sequence[Token], objects: Sequence[str]) -> None:
 def _check(question: Question) -> None:
     for sentence in question.sentences:
         if not sentence:
-            raise InputError("one of its sentences is empty. Each needs at least one token.")
+            raise InputError("One of its sentences is empty. Each needs at least one token.")
         check_tags(sentence, question.objects)
 
 
@@ -95,7 +99,7 @@ def _check_labels(question: Question, first: Question) -> None:
     given = {label is None for label in (question.answer_label, question.rationale_label)}
     if given != {first.answer_label is None}:
         raise InputError(
-            "either every question has both answer_label and rationale_label, or none has "
+            "Either every question has both answer_label and rationale_label, or none has "
             "either. Put unlabelled questions in a split of their own."
         )
 
@@ -103,11 +107,11 @@ def _check_labels(question: Question, first: Question) -> None:
 def _check_same_image(question: Question, first: Question) -> None:
     if question.img_id != first.img_id:
         raise InputError(
-            f"its image {question.img_id} has the same number as {first.img_id}, and features "
+            f"Its image {question.img_id} has the same number as {first.img_id}, and features "
             "are found by that number alone. Shard each split's questions separately."
         )
     if question.objects != first.objects:
         raise InputError(
-            f"its objects differ from those of {first.annot_id}, which is about the same image, "
+            f"Its objects differ from those of {first.annot_id}, which is about the same image, "
             f"{first.img_id}. Give different images different numbers."
         )

@@ -5,6 +5,7 @@ so the query's words are stored four times, each with its own embeddings.
 """
 
 import itertools
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from vlfast.vcr.words import NAMES, NO_NEW_TAGS, Item, question_items
 
 METHOD = "vcr"
 CHUNK = 256  # items embedded at a time, rounded up to whole images
+FINITE = "without NaN or values beyond float16 (65,504)"
 COLUMNS = (
     *("sample", "question", "label", "assumed"),
     *("first_word", "first_row", "first_piece", "rows", "attribute_rows"),
@@ -184,13 +186,13 @@ class _Sample:
         )
         if embedded is not None:
             vectors = [pair[side] for side in (0, 1) for pair in embedded]
-            if (counts := [len(words) for words in vectors]) != item.lengths:
+            halves = _half_precision(vectors)
+            if [len(words) for words in vectors] != item.lengths or halves is None:
                 raise InputError(
-                    f"The {item.task} of question {self._questions[item.question].annot_id} has "
-                    f"{item.lengths} words but {counts} embeddings. Embed one vector a word."
+                    f"The {item.task} of question {self._questions[item.question].annot_id} needs "
+                    f"one embedding a word, {FINITE}. Fetch or compute the embeddings again."
                 )
-            halves = [words.astype(np.float16, copy=False) for words in vectors]
-            self._append(f"{item.task}_embeddings", halves)
+            self._append(f"{item.task}_embeddings", [halves])
         row = [self._index, item.question, item.label, item.assumed, *starts, len(table)]
         return [*row, len(item.attribute_rows)], item.lengths, [len(part) for part in ids]
 
@@ -199,14 +201,12 @@ class _Sample:
 
     def features(self, attributes: NDArray[Any], detections: NDArray[Any] | None) -> NDArray[Any]:
         used = [] if detections is None else [detections[self._detections]]
-        with np.errstate(over="ignore"):
-            rows = np.concatenate([attributes, *used], dtype=np.float16, casting="unsafe")
+        rows = _half_precision([attributes, *used])
         expected = 1 + len(self._first.objects) + len(self._detections)
-        if len(rows) != expected or not np.isfinite(rows).all():
+        if rows is None or len(rows) != expected:
             raise InputError(
                 f"The features of image {self._first.img_id}, for question {self._first.annot_id}, "
-                f"must be {expected} rows without NaN or values beyond float16 (65,504). "
-                "Fetch or extract them again."
+                f"must be {expected} rows, {FINITE}. Fetch or extract them again."
             )
         return rows
 
@@ -232,18 +232,26 @@ class _Sample:
 
 class _ItemTable:
     def __init__(self) -> None:
-        self._rows: list[list[int]] = []
+        self._rows = array("i")
 
     def add(self, row: list[int], lengths: list[int], piece_lengths: list[int]) -> None:
-        self._rows.append(row + lengths + piece_lengths)
+        self._rows.extend(row + lengths + piece_lengths)
 
     def columns(self) -> dict[str, NDArray[np.int32]]:
         """In file order, which need not be the samples'."""
-        rows = np.array(self._rows, np.int32)
+        rows = np.array(self._rows, np.int32).reshape(-1, len(COLUMNS) + 4 * CHOICES)
         rows = rows[np.argsort(rows[:, COLUMNS.index("question")], kind="stable")]
         lengths, piece_lengths = np.hsplit(rows[:, len(COLUMNS) :], 2)
         columns = {name: rows[:, place] for place, name in enumerate(COLUMNS)}
         return columns | {"lengths": lengths, "piece_lengths": piece_lengths}
+
+
+def _half_precision(parts: list[NDArray[Any]]) -> NDArray[np.float16] | None:
+    """The parts joined, or None unless every value is finite."""
+    with np.errstate(over="ignore"):
+        rows = np.concatenate(parts, dtype=np.float16, casting="unsafe")
+    # Infinity and NaN have the largest magnitudes as integers; np.isfinite is far slower on halves.
+    return rows if (rows.view(np.uint16) & 0x7FFF).max() < 0x7C00 else None
 
 
 def _new_tag_shares(

@@ -1,0 +1,90 @@
+"""VCR's files to a split. Every cheap check comes before the tagging and the embedding."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from vlfast.console import say
+from vlfast.data.manifest import Manifest
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUAL_GENOME
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.writer import write_split
+from vlfast.vcr.annotations import NewTags, Question, read_questions
+from vlfast.vcr.detections import Detections, read_released_tags
+from vlfast.vcr.features import EmbeddingFiles, FeatureFiles
+from vlfast.vcr.inputs import VcrInputs
+from vlfast.vcr.new_tags import tag_questions
+from vlfast.vcr.sharding import Embeddings, Images, add_questions
+
+
+def shard_vcr(given: VcrInputs) -> None:
+    with write_split(given.out, given.split, given.overwrite) as writer, ExitStack() as files:
+        questions = read_questions(given.annotations)
+        detections = Detections(given.detections, questions) if given.detections else None
+        source = given.feature_source or VISUAL_GENOME
+        labels = None
+        if detections and given.object_vocab:
+            labels = detections.labels(given.object_vocab, source == VISUAL_GENOME)
+
+        images = None
+        new_tags: list[list[NewTags]] | None = None
+        if given.attribute_features:
+            paths = given.attribute_features, given.new_tag_features
+            features = FeatureFiles(files, questions, *paths, detections, given.average_detections)
+            images = Images(source, features.read)
+            if given.tag_pickles:
+                new_tags = read_released_tags(
+                    given.tag_pickles, questions, features.counts, detections
+                )
+        tokenizer, embeddings = _text_sources(given, questions, files)
+        if labels:
+            new_tags = tag_questions(questions, labels, given.relaxed_matching)
+        manifest = add_questions(
+            writer,
+            given.split,
+            questions,
+            tokenizer,
+            images,
+            embeddings,
+            new_tags,
+            given.distinct_names,
+        )
+    say(f"Wrote {given.out / given.split}: {_describe(manifest)}.")
+    if given.split == "test" and questions[0].answer_label is not None:
+        say(
+            f"{given.annotations} has labels, so each rationale assumes the right answer. For a "
+            "leaderboard file, shard the questions without their labels."
+        )
+
+
+def _text_sources(
+    given: VcrInputs, questions: Sequence[Question], files: ExitStack
+) -> tuple[Tokenizer, Embeddings | None]:
+    if given.bert:
+        from vlfast.vcr.bert.embedding import Embedder  # imports torch
+
+        embedder = Embedder(given.bert, given.device)
+        source = embedder.source + "+distinct-names" * given.distinct_names
+        return embedder.tokenizer, Embeddings(source, lambda _, pairs: embedder.embed(pairs))
+    embeddings = None
+    if given.answer_embeddings and given.rationale_embeddings:
+        paths = given.answer_embeddings, given.rationale_embeddings
+        embeddings = Embeddings(RELEASED_EMBEDDINGS, EmbeddingFiles(files, questions, paths).embed)
+    return Tokenizer.load(given.text_encoder or DEFAULT_TEXT_ENCODER), embeddings
+
+
+def _describe(manifest: Manifest) -> str:
+    questions, width = manifest.items["answer"], manifest.feature_width
+    parts = [f"{questions:,} questions on {manifest.samples:,} images"]
+    if manifest.items["rationale"] > questions:
+        parts.append("no labels, rationales under all four answers")
+    parts.append(f"{width}-wide features" if width else "no features")
+    if embeddings := manifest.members.get("answer_embeddings"):
+        parts.append(f"{embeddings.row_shape[0]}-wide embeddings")
+    else:
+        parts.append("no embeddings (enough for vcr_bert)")
+    if shares := manifest.details["new_tag_shares"]:
+        answers, rationales = shares["answers"], shares["rationales"]
+        parts.append(f"new tags in {answers:.1%} of answers and {rationales:.1%} of rationales")
+    else:
+        parts.append("no new tags")
+    return ", ".join(parts)

@@ -1,0 +1,161 @@
+"""The released H5 files: region features by image number, and BERT embeddings by line number.
+
+Neither key says which split it belongs to, so everything that can be is checked against the
+questions.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.console import progress
+from vlfast.errors import InputError
+from vlfast.vcr.annotations import CHOICES, TASKS, Question
+from vlfast.vcr.detections import Detections
+from vlfast.vcr.sharding import Embedded, Pair
+from vlfast.vcr.words import Item, question_items
+
+SAME_SPLIT = "Give the complete file of the split that the questions are from."
+SAME_LINES = (
+    "The released embeddings are found by line number, so they need the split's whole question "
+    "file, unedited and in its order. For other questions, compute embeddings with --bert."
+)
+SPOT_CHECKS = 100  # questions whose embeddings are checked at once; the rest are, as they are read
+
+
+class _H5File:
+    """A file whose arrays are all [rows, width], with one width."""
+
+    def __init__(self, path: Path, files: ExitStack, remedy: str) -> None:
+        try:
+            import h5py
+        except ImportError:
+            raise InputError(
+                f"Reading {path} needs h5py. Install it with `pip install 'vlfast[formats]'`."
+            ) from None
+        if not path.is_file():
+            raise InputError(f"{path} is not a file. Check the path.")
+        try:
+            self._file = files.enter_context(h5py.File(path, "r", locking=False))
+        except OSError as error:
+            raise InputError(
+                f"{path} is not a complete H5 file ({error}). Fetch it again."
+            ) from None
+        self.path, self.groups, self._remedy = path, len(self._file), remedy
+        self.width: int | None = None
+
+    def array(self, name: str, what: str, rows: int | None = None, why: str = "") -> Any:
+        """The array, unread. `what` names its owner, and `why` accounts for its `rows`."""
+        if (array := self._file.get(name)) is None:
+            raise self.error(f"has no {name} for {what}")
+        shape: tuple[int, ...] = getattr(array, "shape", None) or ()
+        if shape != (0,):  # how an empty list is saved
+            self.width = self.width or (shape[-1] if shape else None)
+            if len(shape) != 2 or shape[1] != self.width or array.dtype.kind not in "fiu":
+                raise self.error(f"has no [rows, {self.width}] numbers as {name}, for {what}")
+        if rows is not None and shape[0] != rows:
+            raise self.error(f"has {shape[0]} rows in {name}, but {what} needs {rows}: {why}")
+        return array
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.path} {problem}. {self._remedy}")
+
+
+class FeatureFiles:
+    """Checks at once that the files fit every question."""
+
+    def __init__(
+        self,
+        files: ExitStack,
+        questions: Sequence[Question],
+        attributes: Path,
+        new_tags: Path | None,
+        detections: Detections | None,
+        average: bool,
+    ) -> None:
+        self._attributes = _H5File(attributes, files, SAME_SPLIT)
+        self._new_tags = _H5File(new_tags, files, SAME_SPLIT) if new_tags else None
+        self._detections, self._average = detections, average
+        self._questions = {question.image: question for question in reversed(questions)}
+        self.counts: dict[int, int] = {}  # of detections, by image
+        with progress("Checking features", len(self._questions), "images") as advance:
+            for image in reversed(self._questions):
+                if (found := self._arrays(image)[1]) is not None:
+                    self.counts[image] = len(found)
+                advance()
+        if (ours := self._new_tags) is None:
+            return
+        if ours.groups != self._attributes.groups:
+            raise ours.error(
+                f"has {ours.groups:,} images, but {attributes} has {self._attributes.groups:,}"
+            )
+        if ours.width not in (None, self._attributes.width):
+            raise InputError(
+                f"{new_tags} has {ours.width} features a row, but {attributes} has "
+                f"{self._attributes.width}. Use files from one detector."
+            )
+
+    def read(self, image: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        attributes, detections = self._arrays(image)
+        if detections is None or not len(detections):
+            return attributes[()], None
+        rows = detections[()]
+        if self._average and self._detections:
+            classes = np.array(self._detections.classes[image])
+            rows = np.stack([rows[classes == k].mean(0, np.float32) for k in classes])
+        return attributes[()], rows
+
+    def _arrays(self, image: int) -> tuple[Any, Any]:
+        question, name = self._questions[image], f"{image}/features"
+        what = f"image {question.img_id} of question {question.annot_id}"
+        why = f"the whole image and {len(question.objects)} objects"
+        attributes = self._attributes.array(name, what, 1 + len(question.objects), why)
+        if self._new_tags is None:
+            return attributes, None
+        if self._detections is None:
+            return attributes, self._new_tags.array(name, what)
+        count, why = len(self._detections.classes[image]), f"as in {self._detections.path}"
+        return attributes, self._new_tags.array(name, what, count, why)
+
+
+class EmbeddingFiles:
+    """`paths` are the answer file and the rationale file."""
+
+    def __init__(
+        self, files: ExitStack, questions: Sequence[Question], paths: Sequence[Path]
+    ) -> None:
+        self._questions = questions
+        self._files = {
+            task: _H5File(path, files, SAME_LINES) for task, path in zip(TASKS, paths, strict=True)
+        }
+        for file in self._files.values():
+            if file.groups != len(questions):
+                raise file.error(f"has {file.groups:,} questions, not {len(questions):,}")
+        for number in range(0, len(questions), 1 + len(questions) // SPOT_CHECKS):
+            for item in question_items(number, questions[number]):
+                list(self._arrays(item))
+        answers, rationales = self._files.values()
+        if answers.width != rationales.width:
+            raise InputError(
+                f"{answers.path} has {answers.width} values a word, but {rationales.path} has "
+                f"{rationales.width}. Use files from one BERT."
+            )
+
+    def embed(self, items: Sequence[Item], _: Sequence[Pair]) -> Iterator[Embedded]:
+        for item in items:
+            for query, response in self._arrays(item):
+                yield query[()], response[()]
+
+    def _arrays(self, item: Item) -> Iterator[tuple[Any, Any]]:
+        file, what = self._files[item.task], f"question {self._questions[item.question].annot_id}"
+        task = f"{item.task}{item.assumed}" if item.assumed >= 0 else item.task
+        for choice in range(CHOICES):
+            query, response = (
+                file.array(f"{item.question}/{side}_{task}{choice}", what, len(words), "one a word")
+                for side, words in (("ctx", item.words[0]), ("answer", item.words[1 + choice]))
+            )
+            yield query, response
