@@ -1,4 +1,4 @@
-"""vlfast: a fast training engine for VisDial-BERT."""
+"""vlfast: a fast training engine for VisDial-BERT and TAB-VCR."""
 
 import importlib
 import pkgutil
@@ -9,6 +9,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("metrics", "visdial"):
+    if name in ("metrics", "vcr", "visdial"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

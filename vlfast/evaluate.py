@@ -11,6 +11,7 @@ from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
+from vlfast.vcr.settings import Subtask
 from vlfast.visdial.settings import LongDialogs
 
 
@@ -19,9 +20,10 @@ class Evaluation(Runtime):
     """Give either --checkpoint and --data, or --ranks and --dialogs."""
 
     out: Path
-    """The folder for metrics.json, scores.npz and ranks.json."""
+    """The folder for metrics.json, scores.npz, and ranks.json or leaderboard.csv."""
     checkpoint: tuple[Path, ...] = ()
-    """A checkpoint folder or a released file. Several make an ensemble."""
+    """A checkpoint folder or a released file. For VisDial, several make an ensemble. For VCR, give
+    the answer model and the rationale model, or one of them."""
     data: Path | None = None
     """A folder of shards."""
     split: str = "val"
@@ -31,6 +33,11 @@ class Evaluation(Runtime):
     """The ViLBERT JSON of a released file that is not of the published size."""
     text_encoder: str = DEFAULT_TEXT_ENCODER
     """The tokenizer of a released file."""
+    subtask: Subtask | None = None
+    """What a lone released VCR file was trained on. By default, answer."""
+    new_tags: bool | None = None
+    """Whether released VCR files were trained with new tags. By default TAB-VCR was, and R2C was
+    not."""
     ranks: Path | None = None
     """An EvalAI ranks file to score."""
     dialogs: Path | None = None
@@ -57,26 +64,43 @@ def run(settings: Evaluation) -> dict[str, float]:
         and settings.data
         and not (settings.ranks or settings.dialogs or settings.dense)
     ):
-        from vlfast.models.checkpoint import load_checkpoint
-        from vlfast.visdial.evaluation import evaluate
-        from vlfast.visdial.rounds import open_split
+        from vlfast.data.reader import Split
 
-        split = open_split(settings.data, settings.split)
-        checkpoints = [
-            load_checkpoint(path, settings.model_config, settings.text_encoder)
-            for path in settings.checkpoint
-        ]
-        out.mkdir(parents=True, exist_ok=True)
+        is_vcr = Split(settings.data, settings.split).manifest.method == "vcr"
         with kernels(settings.kernels):
-            metrics = evaluate(checkpoints, split, out, settings, settings.long_dialogs)
-        if not metrics:
-            say(f"{split.folder} has no true answers. Submit {out / 'ranks.json'} to EvalAI.")
+            metrics = (_score_vcr if is_vcr else _score_visdial)(settings, settings.data)
     else:
         raise InputError(
             "Give either --checkpoint and --data, or --ranks, --dialogs and perhaps --dense."
         )
     (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics
+
+
+def _score_visdial(settings: Evaluation, data: Path) -> dict[str, float]:
+    from vlfast.models.checkpoint import load_checkpoint
+    from vlfast.visdial.evaluation import evaluate
+    from vlfast.visdial.rounds import open_split
+
+    split, out = open_split(data, settings.split), settings.out
+    checkpoints = [
+        load_checkpoint(path, settings.model_config, settings.text_encoder)
+        for path in settings.checkpoint
+    ]
+    out.mkdir(parents=True, exist_ok=True)
+    metrics = evaluate(checkpoints, split, out, settings, settings.long_dialogs)
+    if not metrics:
+        say(f"{split.folder} has no true answers. Submit {out / 'ranks.json'} to EvalAI.")
+    return metrics
+
+
+def _score_vcr(settings: Evaluation, data: Path) -> dict[str, float]:
+    from vlfast.vcr.batches import open_split
+    from vlfast.vcr.evaluation import checkpoints_by_task, evaluate
+
+    split = open_split(data, settings.split)
+    checkpoints = checkpoints_by_task(settings.checkpoint, settings.subtask, settings.new_tags)
+    return evaluate(checkpoints, split, settings.out, settings)
 
 
 def main() -> None:

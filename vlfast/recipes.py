@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vlfast.engine.settings import Training
+from vlfast.vcr.settings import VcrRecipe
 from vlfast.visdial.settings import VisDialRecipe
 
 
@@ -73,6 +74,38 @@ def visdial_text_fast() -> VisDialRecipe:
     return replace(visdial_fast(), images=False, token_mask_rate=0.15, region_mask_rate=0.0)
 
 
+def tabvcr_answer() -> VcrRecipe:
+    """TAB-VCR on Q→A."""
+    return VcrRecipe(
+        head="tabvcr",
+        subtask="answer",
+        select="q_a",
+        batch_size=96,
+        epochs=30,
+        lr=2e-4,
+        schedule="plateau",
+        adam="l2",
+        weight_decay=1e-4,
+        clip_norm=1.0,
+        patience=4,
+    )
+
+
+def tabvcr_rationale() -> VcrRecipe:
+    """TAB-VCR on QA→R."""
+    return replace(tabvcr_answer(), subtask="rationale", select="qa_r")
+
+
+def r2c_answer() -> VcrRecipe:
+    """R2C's head on precomputed object features, on Q→A."""
+    return replace(tabvcr_answer(), head="r2c", new_tags=False)
+
+
+def r2c_rationale() -> VcrRecipe:
+    """R2C's head on precomputed object features, on QA→R."""
+    return replace(tabvcr_rationale(), head="r2c", new_tags=False)
+
+
 RECIPES: dict[str, Callable[[], Training]] = {
     recipe.__name__: recipe
     for recipe in (
@@ -82,5 +115,9 @@ RECIPES: dict[str, Callable[[], Training]] = {
         visdial_fast,
         visdial_text,
         visdial_text_fast,
+        tabvcr_answer,
+        tabvcr_rationale,
+        r2c_answer,
+        r2c_rationale,
     )
 }

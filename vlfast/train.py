@@ -21,6 +21,7 @@ def train(name: str, recipe: Training) -> dict[str, float]:
             f"{name} starts from a trained model. Train one first, for example with --recipe "
             f"{stage}, and pass --init RUN/best; or pass a released checkpoint."
         )
+    _require_validation(recipe)
     from vlfast.engine.loop import Trainer
     from vlfast.engine.run_folder import RunFolder
 
@@ -39,6 +40,20 @@ def train(name: str, recipe: Training) -> dict[str, float]:
         metrics = Trainer(recipe.task(run.last if run.resumes else None), recipe, run).train()
     say(f"The run is in {out}.")
     return metrics
+
+
+def _require_validation(recipe: Training) -> None:
+    from vlfast.data.reader import Split
+
+    data, needed = recipe.data, recipe.schedule == "plateau" or recipe.patience is not None
+    if not (needed and data and Split.exists(data, recipe.train_split)):
+        return
+    if not Split.exists(data, recipe.val_split):
+        raise InputError(
+            f"{data} has no split {recipe.val_split!r}, but the plateau schedule and --patience "
+            "follow the validation scores. Shard one, name one with --val-split, or pass "
+            "--schedule linear --patience None."
+        )
 
 
 def _train_demo_stage(name: str, later: Training, folder: Path) -> Path:

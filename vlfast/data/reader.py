@@ -81,6 +81,10 @@ class Split:
             raise InputError(f"{file.path} ends within sample {sample}. {SHARD_AGAIN}")
         return values
 
+    def rows(self, member: str) -> NDArray[np.int64]:
+        """How many rows of `member` each sample has."""
+        return self._spans[member][:, 1]
+
     def read_json(self, sample: int) -> Any:
         return msgspec.json.decode(self.read(sample, "json").data)
 

@@ -20,11 +20,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlfast.data.files import read_json
-from vlfast.engine.settings import RUNTIME_FIELDS, Training
+from vlfast.engine.settings import Training
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
-MAY_CHANGE = {*RUNTIME_FIELDS, "out", "data", "max_steps", "save_minutes"}
 LOWER_IS_BETTER = {"mean_rank"}
 
 
@@ -51,7 +50,7 @@ class RunFolder:
         except Timeout:
             raise InputError(f"Another run is using {path}. Choose another --out.") from None
         with lock:
-            run._require_same(values)
+            run._require_same(values, settings.may_change)
             _write(path / "config.toml", tomli_w.dumps(values))
             yield run
 
@@ -141,7 +140,7 @@ class RunFolder:
         whole = (line for line in lines if line.endswith("\n"))
         _write(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
 
-    def _require_same(self, values: dict[str, Any]) -> None:
+    def _require_same(self, values: dict[str, Any], may_change: Iterable[str]) -> None:
         path = self.path / "config.toml"
         try:
             saved = tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
@@ -162,7 +161,7 @@ class RunFolder:
         elif self.resumes:
             changes = [
                 f"{name} was {saved.get(name)} and is now {values.get(name)}"
-                for name in sorted((saved.keys() | values.keys()) - MAY_CHANGE)
+                for name in sorted((saved.keys() | values.keys()) - set(may_change))
                 if saved.get(name) != values.get(name)
             ]
             if changes:

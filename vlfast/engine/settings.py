@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import Kernels
@@ -84,6 +84,15 @@ class Training(Runtime):
     """Stops once the best validation is this many back."""
     save_minutes: float = 10.0
     """The longest stretch of training between saves."""
+
+    # The settings that a resumed run need not repeat.
+    may_change: ClassVar[tuple[str, ...]] = (
+        *RUNTIME_FIELDS,
+        "out",
+        "data",
+        "max_steps",
+        "save_minutes",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -163,6 +163,11 @@ def _load_folder(folder: Path) -> Checkpoint:
             f"{folder} is not a vlfast checkpoint. Name a run's best/ or last/ folder or a "
             "released file; a transformers model goes to --text-encoder."
         )
+    if description.get("method") == "vcr":
+        raise InputError(
+            f"{folder} holds a TAB-VCR or R2C model, not a BERT. Use it with VCR shards, in "
+            "evaluate or a tabvcr or r2c recipe."
+        )
     if (version := description.pop("format_version")) != FORMAT_VERSION:
         raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
     config = EncoderConfig.from_json(description.pop("model", None), folder / "config.json")

@@ -1,0 +1,168 @@
+"""`vlfast.evaluate` on VCR shards, against the public API on the same questions."""
+
+import csv
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from vcr_helpers import SMALL, World, recipe, write_released
+
+from vlfast.errors import InputError
+from vlfast.evaluate import Evaluation, run
+from vlfast.train import train
+from vlfast.vcr import analysis, load_model
+
+TASKS = "answer", "rationale"
+
+
+@pytest.fixture(scope="module")
+def worlds():
+    return {"train": World("train"), "val": World("val", 40, 1), "test": World("test", 5, 2)}
+
+
+@pytest.fixture(scope="module")
+def data(worlds, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vcr")
+    for world in worlds.values():
+        world.write(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(data, tmp_path_factory):
+    folders = []
+    for name in "tabvcr_answer", "tabvcr_rationale":
+        folders.append(tmp_path_factory.mktemp(name))
+        train(name, recipe(name, data, out=folders[-1], epochs=1))
+    return tuple(folders)
+
+
+def evaluate(checkpoints, data, out, **changes):
+    return run(
+        Evaluation(checkpoint=tuple(checkpoints), data=data, out=out, device="cpu", **changes)
+    )
+
+
+def leaderboard(out):
+    with (out / "leaderboard.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    return header, [row[0] for row in rows], np.array([row[1:] for row in rows], float)
+
+
+def test_val(worlds, data, runs, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(analysis, "LEAST_QUESTIONS", 2)
+    metrics = evaluate(runs[::-1], data, tmp_path, max_rows=200)
+    world, saved = worlds["val"], np.load(tmp_path / "scores.npz")
+    assert saved["annot_id"].tolist() == [question.annot_id for question in world.questions]
+    tables, right = json.loads((tmp_path / "analysis.json").read_text()), {}
+    for task, folder in zip(TASKS, runs, strict=True):
+        model = load_model(folder, "cpu")
+        expected = torch.stack([world.score(model, task, n) for n in range(40)])
+        np.testing.assert_allclose(saved[task], expected, atol=1e-5)
+        labels = [getattr(question, f"{task}_label") for question in world.questions]
+        right[task] = expected.argmax(1).numpy() == labels
+
+        original, new = np.zeros((2, 40))
+        first = 1 if task == "answer" else 5
+        for n, (question, found) in enumerate(zip(world.questions, world.new_tags, strict=True)):
+            for s in [0, first + labels[n]] + [1 + question.answer_label] * (task == "rationale"):
+                original[n] += sum(len(t) for t in question.sentences[s] if isinstance(t, list))
+                new[n] += len(found[s])
+        flags, table = right[task], tables[task]
+        for kind, counts in ("original", original), ("new", new):
+            means = counts.mean(), counts[flags].mean(), counts[~flags].mean()
+            assert list(table["mean_tags"][kind].values()) == pytest.approx(means)
+        assert table["tag_counts"]["2"]["accuracy"] == flags[original + new == 2].mean()
+        tagged = np.array([[bool(f) for f in found[first:][:4]] for found in world.new_tags])
+        shares = {"all": tagged.mean(), "correct": tagged[range(40), labels].mean()}
+        assert table["responses_with_new_tags"] == shares
+        of_tag = [isinstance(question.question[0], list) for question in world.questions]
+        row = {"questions": sum(of_tag), "accuracy": flags[of_tag].mean()}
+        assert table["question_types"]["[tag]"] == row
+        assert sum(row["questions"] for row in table["question_types"].values()) == 40
+
+    both = right["answer"] & right["rationale"]
+    expected = {
+        "q_a": right["answer"].mean(),
+        "qa_r": right["rationale"].mean(),
+        "q_ar": both.mean(),
+    }
+    assert metrics == expected == json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["q_a"] == json.loads((runs[0] / "metrics.json").read_text())["q_a"]
+    assert "rationale: question types" in capsys.readouterr().out
+
+    rationales = leaderboard(tmp_path)[2].reshape(40, 5, 4)[:, 1:]
+    true = np.eye(4, dtype=bool)[[question.answer_label for question in world.questions]]
+    np.testing.assert_allclose(rationales[true], torch.tensor(saved["rationale"]).softmax(1), 1e-5)
+    assert (rationales[~true] == 0.25).all()
+
+
+def test_the_leaderboard_assumes_each_answer(worlds, data, runs, tmp_path):
+    assert evaluate(runs, data, tmp_path, split="test") == {}
+    header, ids, values = leaderboard(tmp_path)
+    assert header[:3] == ["annot_id", "answer_0", "answer_1"]
+    assert header[8:10] == ["rationale_conditioned_on_a0_3", "rationale_conditioned_on_a1_0"]
+    world, (answer, rationale) = worlds["test"], (load_model(folder, "cpu") for folder in runs)
+    assert ids == [question.annot_id for question in world.questions]
+    for number, row in enumerate(values):
+        logits = [world.score(rationale, "rationale", number, assumed) for assumed in range(4)]
+        logits = torch.stack([world.score(answer, "answer", number), *logits])
+        np.testing.assert_allclose(row, logits.softmax(1).flatten(), atol=1e-5)
+
+
+def test_one_checkpoint_gives_one_accuracy(data, runs, tmp_path):
+    assert list(evaluate(runs[1:], data, tmp_path)) == ["qa_r"]
+    assert not (tmp_path / "leaderboard.csv").exists()
+
+
+def test_released_files_go_by_position(worlds, data, runs, tmp_path, capsys):
+    tab = write_released(tmp_path / "tab.th")
+    r2c = write_released(tmp_path / "r2c.th", replace(SMALL, head="r2c"))
+    for paths, flags, path, task, tagged in [
+        ((tab, r2c), {}, tab, "answer", True),
+        ((tab, r2c), {}, r2c, "rationale", False),
+        ((tab, runs[0]), {}, tab, "rationale", True),
+        ((tab,), {"subtask": "rationale", "new_tags": False}, tab, "rationale", False),
+    ]:
+        evaluate(paths, data, tmp_path / "out", **flags)
+        assert f"{path} does not record its task" in capsys.readouterr().err
+        model = load_model(path, "cpu")
+        expected = [worlds["val"].score(model, task, n, new_tags=tagged) for n in range(10)]
+        scores = np.load(tmp_path / "out/scores.npz")[task][:10]
+        np.testing.assert_allclose(scores, torch.stack(expected), atol=1e-5)
+
+
+def test_bad_checkpoints(data, runs, shards, tmp_path):
+    state = torch.load(write_released(tmp_path / "nan.th"))
+    state["final_mlp.0.bias"][0] = torch.nan
+    torch.save(state, tmp_path / "nan.th")
+    for paths, folder, flags, message in [
+        ([tmp_path / "nan.th"], data, {}, 'NaN .* first for question val,"0"'),
+        ([runs[0], runs[0] / "last"], data, {}, "both answer models"),
+        ([*runs, runs[0]], data, {}, "There are 3 checkpoints"),
+        (runs[:1], data, {"subtask": "rationale"}, "is the answer model"),
+        (runs[:1], data, {"new_tags": False}, "is the answer model, with new_tags True"),
+        (runs, shards, {}, "holds a TAB-VCR or R2C model"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            evaluate(paths, folder, tmp_path / "out", **flags)
+    assert not (tmp_path / "out/metrics.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        (["What's", "that"], "what"),
+        (["What", "'", "s"], "what"),
+        (["Isn", "'", "t", [0]], "is/are/was/were"),
+        (["Wouldn\u2019t", "it"], "will/would"),
+        (["Won", "'t"], "will/would"),
+        (["Can't", "he"], "can"),
+        (["", "Whose"], "who/whom/whose"),
+        ([""], "other"),
+    ],
+)
+def test_question_types(tokens, expected):
+    assert analysis.question_type(tokens) == expected

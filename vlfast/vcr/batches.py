@@ -1,0 +1,189 @@
+"""Items to model inputs.
+
+A split's small members are held as flat arrays, from which the host works out a batch's indices.
+The embeddings and features are either flat arrays on the device too, or read for each batch.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlfast.console import progress
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.models.packing import bucket
+from vlfast.ops.lstm import Envelope, Indices, Packing
+from vlfast.vcr.annotations import CHOICES
+from vlfast.vcr.checkpoint import Description
+from vlfast.vcr.model_inputs import Inputs, Text, starts
+from vlfast.vcr.settings import Subtask
+
+UPLOAD_SAMPLES = 128  # in one copy to the device
+
+
+def open_split(data: Path, name: str) -> Split:
+    split = Split(data, name)
+    manifest = split.manifest
+    if manifest.method != "vcr":
+        raise InputError(
+            f"{split.folder} holds {manifest.method} shards, not VCR's. Name a folder written by "
+            "`python -m vlfast.shard vcr`."
+        )
+    if manifest.details["embedding_source"] is None or manifest.feature_width is None:
+        lacking = "word embeddings" if manifest.feature_width else "object features"
+        raise InputError(
+            f"{split.folder} has no {lacking}, which TAB-VCR and R2C need. Shard it again with "
+            "the feature files, and with --bert or the released embeddings."
+        )
+    return split
+
+
+def embedding_width(split: Split) -> int:
+    return split.manifest.members["answer_embeddings"].row_shape[0]
+
+
+@dataclass(frozen=True)
+class Batch:
+    texts: list[Text]
+    tables: Tensor | None
+    labels: Tensor  # [items]
+    rows: Tensor  # of `features`, making the items' object tables
+    # Both None where the reader's own are resident.
+    embeddings: Tensor | None
+    features: Tensor | None
+
+
+class ItemReader:
+    """`bucketed` adds filler so that batches take few distinct shapes, as CUDA graphs need."""
+
+    def __init__(
+        self, split: Split, task: Subtask, description: Description, bucketed: bool = False
+    ) -> None:
+        self.split, self.task, self.config = split, task, description.model
+        self.table = {name: column.astype(np.int64) for name, column in split.items[task].items()}
+        self.items = np.arange(len(self.table["sample"]))
+        self.word_counts = self.table["lengths"].sum(1)
+        self._row_counts = self.table["rows" if description.new_tags else "attribute_rows"]
+        self._resident: tuple[Tensor, Tensor] | None = None
+
+        samples = self.table["sample"]
+        self._tags, firsts = self._read_all(f"{task}_tags")
+        self._first_words = firsts[samples] + self.table["first_word"]
+        self._table_rows, firsts = self._read_all(f"{task}_table")
+        self._first_rows = firsts[samples] + self.table["first_row"]
+        self._feature_counts = split.rows("features")
+        self._first_features = starts(self._feature_counts)[samples]
+
+        lengths = self._by_text(self.table["lengths"])
+        self._envelopes = [Envelope(part) if bucketed else None for part in lengths]
+        self._bucketed = bucketed
+
+    @property
+    def resident(self) -> bool:
+        return self._resident is not None
+
+    @property
+    def resident_bytes(self) -> int:
+        words = len(self._tags) * self.config.embedding_width
+        return 2 * (words + int(self._feature_counts.sum()) * self.config.feature_width)
+
+    def keep_on(self, device: torch.device) -> None:
+        embeddings = self._upload(f"{self.task}_embeddings", device)
+        self._resident = embeddings, self._upload("features", device)
+
+    def tags(self, items: Indices) -> NDArray[np.int16]:
+        """The items' words' table rows, back to back, with any new tags."""
+        return self._tags[_ranges(self._first_words[items], self.word_counts[items])]
+
+    def batch(self, items: Indices) -> Batch:
+        """On the host. Safe on several threads at once."""
+        lengths, counts = self.table["lengths"][items], self._row_counts[items]
+        first_rows = starts(counts)
+        within = lengths.cumsum(1) - lengths
+        stored = self._first_words[items]
+        held = stored if self.resident else starts(self.word_counts[items])
+        by_sequence = lengths, stored[:, None] + within, held[:, None] + within
+        by_item = (np.repeat(values[:, None], 2 * CHOICES, 1) for values in (first_rows, counts))
+
+        texts = []
+        columns = map(self._by_text, (*by_sequence, *by_item))
+        for envelope, own, tag_at, word_at, first_row, count in zip(
+            self._envelopes, *columns, strict=True
+        ):
+            packing, owners, positions = Packing.of(own, envelope)
+            tags = self._tags[tag_at[owners] + positions]
+            tags = first_row[owners] + tags * (tags < count[owners])  # a cut new tag reads as 0
+            words = word_at[owners] + positions
+            texts.append(Text(packing, torch.from_numpy(words), torch.from_numpy(tags)))
+
+        tables = None
+        if self.config.head == "r2c":
+            places = np.arange(-(-counts.max() // 16) * 16 if self._bucketed else counts.max())
+            tables = torch.from_numpy(
+                np.where(places < counts[:, None], first_rows[:, None] + places, -1)
+            )
+
+        rows = self._table_rows[_ranges(self._first_rows[items], counts)].astype(np.int64)
+        size = bucket(len(rows), 2) if self._bucketed else len(rows)
+        embeddings = features = None
+        if self.resident:
+            rows += np.repeat(self._first_features[items], counts)
+        else:
+            embeddings = self._read_words(items, sum(len(text.words) for text in texts))
+            features = self._read_features(items, np.split(rows, first_rows[1:]), size)
+            rows = np.arange(len(rows))
+        rows = np.pad(rows, (0, size - len(rows)), "edge")
+        labels = torch.from_numpy(self.table["label"][items])
+        return Batch(texts, tables, labels, torch.from_numpy(rows), embeddings, features)
+
+    def inputs(self, batch: Batch) -> Inputs:
+        """On the device, with no read from it."""
+        embeddings, features = self._resident or (batch.embeddings, batch.features)
+        assert embeddings is not None and features is not None
+        return Inputs(embeddings, features.index_select(0, batch.rows), batch.texts, batch.tables)
+
+    def _by_text(self, values: Indices) -> Indices:
+        """From [items, 8] to [texts, sequences], in the model's order."""
+        return values.reshape(-1, 2, CHOICES).swapaxes(0, 1).reshape(self.config.texts, -1)
+
+    def _read_all(self, member: str) -> tuple[NDArray[Any], Indices]:
+        parts = [self.split.read(sample, member) for sample in range(self.split.manifest.samples)]
+        return np.concatenate(parts), starts(self.split.rows(member))
+
+    def _read_words(self, items: Indices, size: int) -> Tensor:
+        member, samples = f"{self.task}_embeddings", self.table["sample"][items]
+        spans = zip(samples, self.table["first_word"][items], self.word_counts[items], strict=True)
+        parts = [self.split.read(sample, member, first, count) for sample, first, count in spans]
+        return _joined(parts, size)
+
+    def _read_features(self, items: Indices, tables: list[Indices], size: int) -> Tensor:
+        spans = zip(self.table["sample"][items], tables, strict=True)
+        parts = [self.split.read(s, "features", 0, rows.max() + 1)[rows] for s, rows in spans]
+        return _joined(parts, size)
+
+    def _upload(self, member: str, device: torch.device) -> Tensor:
+        counts, row_shape = self.split.rows(member), self.split.manifest.members[member].row_shape
+        flat = torch.empty(int(counts.sum()), *row_shape, dtype=torch.float16, device=device)
+        end = 0
+        with progress(f"load {self.split.folder.name} {member}", len(counts), "images") as advance:
+            for first in range(0, len(counts), UPLOAD_SAMPLES):
+                samples = range(first, min(first + UPLOAD_SAMPLES, len(counts)))
+                part = np.concatenate([self.split.read(sample, member) for sample in samples])
+                start, end = end, end + len(part)
+                flat[start:end] = torch.from_numpy(part)
+                advance(len(samples))
+        return flat
+
+
+def _ranges(firsts: Indices, counts: Indices) -> Indices:
+    return np.repeat(firsts - starts(counts), counts) + np.arange(counts.sum())
+
+
+def _joined(parts: list[NDArray[Any]], size: int) -> Tensor:
+    filler = np.zeros((size - sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype)
+    return torch.from_numpy(np.concatenate([*parts, filler]))

@@ -1,0 +1,64 @@
+"""Whether a checkpoint and a set of shards mean the same features, embeddings and tags."""
+
+from dataclasses import replace
+
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.vcr.batches import embedding_width
+from vlfast.vcr.checkpoint import Checkpoint, Description
+
+ENCODER_INPUTS = ("encoder.lstm.weight_ih", "query_encoder.lstm.weight_ih")
+RAW_FEATURE_WEIGHTS = (*ENCODER_INPUTS, "object_attention.", "reasoner.lstm.weight_ih_l0")
+
+
+def for_split(description: Description, split: Split) -> Description:
+    """Describes the same model on the split's features and embeddings."""
+    manifest = split.manifest
+    assert manifest.feature_width is not None
+    model = replace(
+        description.model,
+        feature_width=manifest.feature_width,
+        embedding_width=embedding_width(split),
+    )
+    return replace(
+        description,
+        feature_source=manifest.feature_source,
+        embedding_source=manifest.details["embedding_source"],
+        model=model,
+    )
+
+
+def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> None:
+    expected = checkpoint.description
+    found = for_split(expected, split)
+    for kind in _features, _embeddings:
+        if kind(found) != kind(expected):
+            raise InputError(
+                f"{split.folder} holds {kind(found)}, but {checkpoint.source} has "
+                f"{kind(expected)}. Shard it again with those. {remedy}".strip()
+            )
+    if expected.new_tags and not split.manifest.details["new_tags"]:
+        raise InputError(
+            f"{split.folder} has no new tags, which the model reads. Shard it again with them, or "
+            "use a model that was trained with --no-new-tags."
+        )
+
+
+def adapt(checkpoint: Checkpoint, split: Split) -> Checkpoint:
+    """The checkpoint resized for the split, without the weights that assumed other inputs."""
+    before, stale = checkpoint.description, list[str]()
+    after = for_split(before, split)
+    if _features(after) != _features(before):
+        stale += ["downsample."] if before.model.downsample else RAW_FEATURE_WEIGHTS
+    if _embeddings(after) != _embeddings(before):
+        stale += ENCODER_INPUTS
+    weights = {n: w for n, w in checkpoint.weights.items() if not n.startswith(tuple(stale))}
+    return replace(checkpoint, description=after, weights=weights)
+
+
+def _features(description: Description) -> str:
+    return f"{description.feature_source} features ({description.model.feature_width} wide)"
+
+
+def _embeddings(description: Description) -> str:
+    return f"{description.embedding_source} embeddings ({description.model.embedding_width} wide)"

@@ -1,0 +1,58 @@
+"""Works out the model that a VCR recipe starts from."""
+
+from dataclasses import replace
+from typing import Any
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.vcr.checkpoint import Checkpoint, Description, load_checkpoint
+from vlfast.vcr.model import Config
+from vlfast.vcr.provenance import adapt, for_split, require_match
+from vlfast.vcr.settings import SIZES, VcrRecipe
+
+R2C_MLP_WIDTH = 1024
+
+
+def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
+    """`--init` as the recipe describes it, or else a description with no weights."""
+    names = "head", "shared_encoder", "downsample", *SIZES
+    asked: dict[str, Any] = {n: value for n in names if (value := getattr(recipe, n)) is not None}
+    if recipe.init is None:
+        config = replace(
+            Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config(), **asked
+        )
+        blank = Description(recipe.subtask, recipe.new_tags, None, "", config)
+        return Checkpoint(str(split.folder), for_split(blank, split))
+
+    start = loaded = load_checkpoint(recipe.init)
+    before = start.description
+    if changes := _changes({name: getattr(before.model, name) for name in asked}, recipe):
+        raise InputError(
+            f"{start.source} is another variant: {changes}. Pass its settings, or drop --init."
+        )
+    if start.released:
+        say(f"{start.source} does not record its task: taking it as the {recipe.subtask} model.")
+    elif not recipe.adapt and (
+        changes := _changes({"subtask": before.task, "new_tags": before.new_tags}, recipe)
+    ):
+        raise InputError(
+            f"{start.source} was trained on other inputs: {changes}. Pass its settings, or --adapt."
+        )
+    start = replace(
+        start, description=replace(before, task=recipe.subtask, new_tags=recipe.new_tags)
+    )
+    if recipe.adapt:
+        start = adapt(start, split)
+        if reset := sorted(loaded.weights.keys() - start.weights.keys()):
+            say(f"Reset for the new inputs: {', '.join(reset)}.")
+    require_match(start, split, "Or pass --adapt, which resets the layers that depend on them.")
+    return start
+
+
+def _changes(values: dict[str, Any], recipe: VcrRecipe) -> str:
+    return "; ".join(
+        f"{name} is {value} there and {getattr(recipe, name)} here"
+        for name, value in values.items()
+        if value != getattr(recipe, name)
+    )

@@ -1,0 +1,98 @@
+"""VCR as the training loop sees it: a model, batches, a loss and an accuracy."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.engine.device import choose_device, spare_bytes
+from vlfast.engine.task import Group, Pass
+from vlfast.errors import InputError
+from vlfast.ops.dispatch import use_kernel
+from vlfast.vcr.annotations import CHOICES
+from vlfast.vcr.batches import Batch, ItemReader, open_split
+from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.vcr.provenance import require_match
+from vlfast.vcr.scoring import score_items
+from vlfast.vcr.settings import VcrRecipe
+from vlfast.vcr.start import starting_checkpoint
+
+GPU_WORKING_BYTES = 4 << 30  # kept free of resident shards, for activations and graphs
+
+
+class VcrTask:
+    def __init__(self, recipe: VcrRecipe, resume: Path | None = None) -> None:
+        assert recipe.data is not None
+        self.recipe = recipe
+        device = choose_device(recipe.device)
+        split = open_split(recipe.data, recipe.train_split)
+        start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
+        self.description = start.description
+        self.graphed = use_kernel("graphs", torch.empty(0, device=device))
+        self.reader = self._labelled(split, start, self.graphed)
+        self.item_shards = split.sample_shards[self.reader.table["sample"]]
+        self.fingerprint = split.manifest.fingerprint
+
+        self._validation = None
+        if Split.exists(recipe.data, recipe.val_split) or recipe.val_split != VcrRecipe.val_split:
+            self._validation = self._labelled(open_split(recipe.data, recipe.val_split), start)
+            self.fingerprint += self._validation.split.manifest.fingerprint
+        else:
+            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
+
+        torch.manual_seed(recipe.seed)
+        self.model = start.model(recipe.dropout, recipe.object_dropout).to(device)
+        self._keep_resident(device)
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        return self.model.compute_parameters()
+
+    def group(self, name: str) -> Group:
+        return Group(self.recipe.lr, self.recipe.weight_decay)
+
+    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[Batch]]:
+        """Always one, since the batch norms span it."""
+        batch = self.reader.batch(self.reader.items[items])
+        return [Pass(batch, {"choice": len(items)}, self.graphed)]
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.model(self.reader.inputs(batch)).view(-1, CHOICES)
+        return {"choice": F.cross_entropy(logits, batch.labels, reduction="sum")}
+
+    def validate(self) -> dict[str, float] | None:
+        if self._validation is None:
+            return None
+        chosen = score_items(self.model, self._validation, self.recipe).argmax(1)
+        return {self.recipe.select: float((chosen == self._validation.table["label"]).mean())}
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        save_checkpoint(self.description, weights | dict(self.model.named_buffers()), folder)
+
+    def _labelled(self, split: Split, start: Checkpoint, bucketed: bool = False) -> ItemReader:
+        require_match(start, split)
+        if (split.items[self.recipe.subtask]["label"] < 0).any():
+            raise InputError(
+                f"{split.folder} has no labels to train or validate on. Name another with "
+                "--train-split or --val-split."
+            )
+        return ItemReader(split, self.recipe.subtask, start.description, bucketed)
+
+    def _keep_resident(self, device: torch.device) -> None:
+        if self.recipe.resident == "never":
+            return
+        room = spare_bytes(device) - GPU_WORKING_BYTES * (device.type == "cuda")
+        for reader in filter(None, (self.reader, self._validation)):
+            size = f"{reader.split.folder} takes {reader.resident_bytes / 2**30:.1f} GiB"
+            if self.recipe.resident == "auto" and reader.resident_bytes > room:
+                say(f"{size}, more than is spare on {device}: each batch is read from its shards.")
+                continue
+            try:
+                reader.keep_on(device)
+            except torch.OutOfMemoryError:
+                raise InputError(f"{size}, which {device} lacks. Pass --resident never.") from None
+            room -= reader.resident_bytes
