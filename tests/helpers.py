@@ -20,6 +20,7 @@ WORDS = [f"w{number}" for number in range(40)]
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 TOKENIZER = Tokenizer.from_vocabulary({word: i for i, word in enumerate(SPECIALS + WORDS)})
 OPTIONS = 12
+VISDIAL_RECIPES = [name for name in RECIPES if name.startswith("visdial")]
 
 TINY = EncoderConfig(
     vocab_size=TOKENIZER.size,

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from helpers import read_log, write_split
+from helpers import VISDIAL_RECIPES, read_log, write_split
 from safetensors.torch import load_file
 
 from vlfast.arguments import parse_recipe
@@ -44,7 +44,7 @@ def assert_same_run(one, other):
     ]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", VISDIAL_RECIPES)
 def test_every_recipe_leaves_a_run_folder(flags, shards, tmp_path, name):
     out = tmp_path / "run"
     metrics = launch(flags(out, name=name))

@@ -4,15 +4,14 @@ import json
 
 import pytest
 import torch
-from helpers import OPTIONS, gradients, recipe, updates, write_split
+from helpers import OPTIONS, VISDIAL_RECIPES, gradients, recipe, updates, write_split
 
 from vlfast.engine.loader import map_tensors
 from vlfast.engine.optimizer import Adam
 from vlfast.engine.task import Group
-from vlfast.recipes import RECIPES
 from vlfast.visdial import Ranker
 
-MODES = [(name, None) for name in RECIPES] + [("visdial_dense", "shared")]
+MODES = [(name, None) for name in VISDIAL_RECIPES] + [("visdial_dense", "shared")]
 
 
 def mode(attention):

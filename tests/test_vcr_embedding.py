@@ -16,7 +16,7 @@ from vlfast.vcr.bert.pairs import ADAPTED
 TEXT = replace(TINY, two_stream=False, num_hidden_layers=3)
 
 
-def write_bert(folder, layers=3, positions=160):
+def write_bert(folder, layers=3, positions=160, kind="BertModel"):
     import transformers
 
     torch.manual_seed(0)
@@ -29,7 +29,7 @@ def write_bert(folder, layers=3, positions=160):
         max_position_embeddings=positions,
         initializer_range=0.3,
     )
-    model = transformers.BertModel(config).eval()
+    model = getattr(transformers, kind)(config).eval()
     model.save_pretrained(folder)
     TOKENIZER.save(folder)
     return model

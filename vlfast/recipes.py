@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vlfast.engine.settings import Training
+from vlfast.vcr.bert.settings import BertRecipe
 from vlfast.vcr.settings import VcrRecipe
 from vlfast.visdial.settings import VisDialRecipe
 
@@ -106,6 +107,11 @@ def r2c_rationale() -> VcrRecipe:
     return replace(tabvcr_rationale(), head="r2c", new_tags=False)
 
 
+def vcr_bert() -> BertRecipe:
+    """Adapts BERT to VCR, as for the released embeddings: 53,230 updates on the train split."""
+    return BertRecipe(batch_size=32, epochs=1, lr=5e-5, warmup=10_000, clip_norm=1.0)
+
+
 RECIPES: dict[str, Callable[[], Training]] = {
     recipe.__name__: recipe
     for recipe in (
@@ -119,5 +125,6 @@ RECIPES: dict[str, Callable[[], Training]] = {
         tabvcr_rationale,
         r2c_answer,
         r2c_rationale,
+        vcr_bert,
     )
 }

@@ -57,8 +57,10 @@ py::dict stream_arrays(const Stream& stream) {
 
 // Each piece is: round, first option, end option, first region, regions.
 py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, int>>& fields,
-                     bool shared, int cls, int sep, int mask, double token_rate,
-                     double region_rate) {
+                     bool shared, int cls, int sep, int mask, double token_rate, double region_rate,
+                     int most_masked, int vocabulary) {
+  require(most_masked == 0 || (most_masked > 0 && vocabulary > 0 && !shared),
+          "BERT's masking needs a vocabulary and joint sequences");
   std::vector<Piece> pieces;
   for (const auto& [round, first, end, first_region, regions] : fields) {
     require(round && 0 <= first && first < end && end <= round->options() && regions >= 0,
@@ -68,7 +70,7 @@ py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, i
   Packed out;
   {
     py::gil_scoped_release released;
-    out = pack(pieces, {shared, cls, sep, mask, token_rate, region_rate});
+    out = pack(pieces, {shared, cls, sep, mask, token_rate, region_rate, most_masked, vocabulary});
   }
   return py::dict(
       "text"_a = stream_arrays(out.text), "vision"_a = stream_arrays(out.vision),
@@ -81,6 +83,7 @@ py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, i
 const Binding binding([](py::module_& module) {
   py::class_<Round> round(module, "Round");
   round.def(py::init(&round_of_tokens), "context"_a, "segments"_a, "options"_a);
+  round.def_readwrite("key", &Round::key);
   for (auto [name, member] : {std::pair{"context", &Round::context},
                               {"option_offsets", &Round::option_offsets},
                               {"option_ids", &Round::option_ids},
@@ -91,7 +94,7 @@ const Binding binding([](py::module_& module) {
   module.def("build_rounds", &build_rounds, "requests"_a, "cls"_a, "sep"_a, "max_rounds"_a,
              "max_length"_a, "max_context"_a, "sample"_a, "fit_answer"_a);
   module.def("pack_rounds", &pack_arrays, "pieces"_a, "shared"_a, "cls"_a, "sep"_a, "mask"_a,
-             "token_rate"_a, "region_rate"_a);
+             "token_rate"_a, "region_rate"_a, "most_masked"_a = 0, "vocabulary"_a = 0);
 });
 
 }  // namespace

@@ -1,5 +1,8 @@
 #include "batch/pack.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "batch/random.h"
 
 namespace vlfast::batch {
@@ -7,6 +10,7 @@ namespace {
 
 constexpr int kOptionSegment = 1;
 constexpr double kZeroedShare = 0.9;  // of the chosen regions
+constexpr double kMaskedShare = 0.8;  // of the tokens that BERT's rule chooses
 
 int size(const Ints& values) { return static_cast<int>(values.size()); }
 
@@ -43,9 +47,11 @@ class Packer {
  private:
   int rows() const { return size(out.tokens); }
 
+  bool is_word(int token) const { return token != rules_.cls && token != rules_.sep; }
+
   // Hides the token at random; `scored` says whether this copy of it enters the loss.
   void add_token(int token, int segment, int position, Random* random, bool scored) {
-    if (random && rules_.token_rate > 0 && token != rules_.cls && token != rules_.sep &&
+    if (random && !rules_.most_masked && rules_.token_rate > 0 && is_word(token) &&
         random->chance(rules_.token_rate)) {
       if (scored) {
         keep(out.text, out.text.masked, rows());
@@ -77,7 +83,29 @@ class Packer {
     keep(out.text, out.text.pooled, start);
     add_context(round, random, true);
     add_option(round, option, &random);
+    if (rules_.most_masked && rules_.token_rate > 0) mask_as_bert(start, random);
     close_group(out.text, start, rows(), rows());
+  }
+
+  // Chooses a fixed share of the last sequence, and at least one token. Of the chosen tokens that
+  // do not become MASK, half become random ones and half stay.
+  void mask_as_bert(int start, Random& random) {
+    int left = static_cast<int>(std::count_if(out.tokens.begin() + start, out.tokens.end(),
+                                              [&](int token) { return is_word(token); }));
+    const int share = static_cast<int>(std::nearbyint((rows() - start) * rules_.token_rate));
+    int wanted = std::clamp(share, 1, rules_.most_masked);
+    for (int row = start; row < rows(); ++row) {
+      int32_t& token = out.tokens[row];
+      if (!is_word(token) || random.below(left--) >= wanted) continue;
+      --wanted;
+      keep(out.text, out.text.masked, row);
+      out.text.labels.push_back(token);
+      if (random.chance(kMaskedShare)) {
+        token = rules_.mask;
+      } else if (random.chance(0.5)) {
+        token = random.below(rules_.vocabulary);
+      }
+    }
   }
 
   // Every piece of a round repeats the same masked context, and only the first is scored on it.

@@ -16,6 +16,9 @@ struct PackRules {
   bool shared;
   int cls, sep, mask;
   double token_rate, region_rate;
+  // With 0, each token becomes MASK at `token_rate`. Otherwise joint sequences follow BERT's rule.
+  int most_masked;
+  int vocabulary;  // the random tokens of BERT's rule are below this
 };
 
 // A group is rows that attend together: a sequence, or in shared mode a piece.

@@ -26,6 +26,9 @@ class Masking:
     tokenizer: Tokenizer
     token_rate: float
     region_rate: float
+    # With a limit per sequence, the rule is BERT's: a fixed share of the tokens is chosen, of
+    # which 80% become [MASK] and 10% a random token. Without, each becomes [MASK] at the rate.
+    most_masked: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,13 @@ def pack(
 
     images, fields = _region_table(pieces, distinct=masking is None)
     specials, rates = (0, 0, 0), (0.0, 0.0)
+    bert_rule = {}
     if masking:
         specials = masking.tokenizer.cls, masking.tokenizer.sep, masking.tokenizer.mask
         rates = masking.token_rate, masking.region_rate
-    packed = extension.pack_rounds(fields, shared, *specials, *rates)
+        if masking.most_masked:
+            bert_rule = {"most_masked": masking.most_masked, "vocabulary": masking.tokenizer.size}
+    packed = extension.pack_rounds(fields, shared, *specials, *rates, **bert_rule)
 
     rows, words = size(len(packed["tokens"])), packed["text"]["labels"]
     own = _padded(packed["own"], rows) if shared else None

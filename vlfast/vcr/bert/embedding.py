@@ -15,15 +15,14 @@ from torch.nn import functional
 from vlfast.console import say_once
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import prefetch
+from vlfast.engine.settings import Precision
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_any
-from vlfast.models.examples import Piece
 from vlfast.models.inputs import TextInputs
 from vlfast.models.model import Model
-from vlfast.models.packing import pack
 from vlfast.models.provenance import require_embeddings
 from vlfast.models.splitting import row_budget
-from vlfast.vcr.bert.pairs import ADAPTED, SPECIALS, PairFormat
+from vlfast.vcr.bert.pairs import ADAPTED, PairFormat, pack_pairs
 
 Sentence = tuple[NDArray[np.int32], NDArray[np.int32]]  # its pieces, and how many each word has
 Pair = tuple[Sentence, Sentence]
@@ -43,7 +42,12 @@ class WordBatch:
 class Embedder:
     """`checkpoint` is a vlfast checkpoint or run folder, or a transformers name or folder."""
 
-    def __init__(self, checkpoint: str, device: str | torch.device | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: str,
+        device: str | torch.device | None = None,
+        precision: Precision = "auto",
+    ) -> None:
         self.device = choose_device(device)
         loaded = load_any(str(checkpoint), "--bert")
         self._format = PairFormat(loaded)
@@ -57,7 +61,7 @@ class Embedder:
         self.source = embedding_source(loaded)
         self._name = loaded.source
 
-        model, dtype = Model(loaded.config), compute_dtype("auto", self.device)
+        model, dtype = Model(loaded.config), compute_dtype(precision, self.device)
         with torch.random.fork_rng(devices=[]):  # absent heads are drawn, and never read
             model.load(loaded.weights)
         self._model = model.eval().requires_grad_(False).compute_in(dtype).to(self.device)
@@ -69,7 +73,8 @@ class Embedder:
         A word without pieces, because it is empty or was cut, copies the next word of its sentence
         that has some, or else the last. In a sentence with no pieces, words copy its [SEP].
         """
-        groups = self._groups(pairs)
+        lengths = np.array([(len(query), len(response)) for (query, _), (response, _) in pairs])
+        groups = self._format.groups(lengths.reshape(-1, 2), self.max_rows)
 
         def build(group: list[int]) -> WordBatch:
             return self.batch([pairs[index] for index in group])
@@ -90,22 +95,8 @@ class Embedder:
         counts = [sentence[1] for pair in pairs for sentence in pair]
         lengths = np.array([len(ids) for ids in pieces])
         rows, starts = _word_rows(counts, lengths, self._format.kept(lengths.reshape(-1, 2)))
-        chunk = pack([Piece(example, 0, 1) for example in self._format.examples(pieces)], False)
-        return WordBatch(chunk.inputs.text, torch.from_numpy(rows), torch.from_numpy(starts))
-
-    def _groups(self, pairs: Sequence[Pair]) -> list[list[int]]:
-        """The pairs of each pass. Like lengths go together, since stock attention pads them."""
-        lengths = np.array([(len(query), len(response)) for (query, _), (response, _) in pairs])
-        rows = self._format.kept(lengths.reshape(-1, 2)).sum(1) + SPECIALS
-        groups: list[list[int]] = []
-        room = 0
-        for size, index in sorted(zip(rows.tolist(), range(len(pairs)), strict=True)):
-            if size > room:
-                groups.append([])
-                room = self.max_rows
-            groups[-1].append(index)
-            room -= size
-        return groups
+        text = pack_pairs(self._format.examples(pieces)).text
+        return WordBatch(text, torch.from_numpy(rows), torch.from_numpy(starts))
 
     @torch.no_grad()
     def _average(self, batch: WordBatch) -> Embeddings:

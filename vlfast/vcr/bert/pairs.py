@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
-from vlfast.models.examples import Example
+from vlfast.models.examples import Example, Piece
+from vlfast.models.inputs import Inputs
+from vlfast.models.packing import pack
 from vlfast.ops.dispatch import extension
 
 MAX_PIECES = 128  # of a pair, the special tokens included
@@ -32,6 +34,19 @@ class PairFormat:
         query = np.minimum(lengths[:, 0].astype(np.int64), self.room)
         return np.stack([query, np.minimum(lengths[:, 1], self.room - query)], 1)
 
+    def groups(self, lengths: NDArray[np.integer], max_rows: int) -> list[list[int]]:
+        """The pairs of each pass. Like lengths go together, since stock attention pads them."""
+        rows = self.kept(lengths).sum(1) + SPECIALS
+        groups: list[list[int]] = []
+        room = 0
+        for size, index in sorted(zip(rows.tolist(), range(len(rows)), strict=True)):
+            if size > room:
+                groups.append([])
+                room = max_rows
+            groups[-1].append(index)
+            room -= size
+        return groups
+
     def examples(self, sentences: list[NDArray[np.int32]]) -> list[Example]:
         """Each pair as a round of one option. `sentences` alternates queries and responses."""
         lengths = np.array([len(pieces) for pieces in sentences]).reshape(-1, 2)
@@ -45,3 +60,8 @@ class PairFormat:
             )
             for query, response in zip(ids[::2], ids[1::2], strict=True)
         ]
+
+
+def pack_pairs(examples: list[Example]) -> Inputs:
+    """In one pass, with nothing masked."""
+    return pack([Piece(example, 0, 1) for example in examples], shared=False).inputs

@@ -1,0 +1,70 @@
+"""The demo's world: where animals live and what they eat, which a tiny BERT learns from nothing.
+
+Every response is right for one animal and wrong for the others, so the response alone gives no
+more than guessing does: 0.25 on each task.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import BERT_SPECIALS, Tokenizer
+from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.config import EncoderConfig
+from vlfast.models.model import Model
+from vlfast.vcr.annotations import CHOICES, Question, Sentence
+from vlfast.vcr.sharding import write_vcr_split
+
+ANIMALS = [  # one for each choice
+    ("cows", "meadow", "grass"),
+    ("frogs", "pond", "flies"),
+    ("owls", "barn", "mice"),
+    ("seals", "sea", "fish"),
+]
+QUESTION, ANSWER, RATIONALE = "where do {} live ?", "the {}", "for {}"
+QUESTIONS = {"train": 600, "val": 100}
+
+WIDTH = 64
+DEVIATION = 0.15  # with less, so narrow a model is slow to start relating the two sentences
+
+
+def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
+    """Returns the folder of the world's text-only shards, and a checkpoint of random weights."""
+    words = " ".join([QUESTION, ANSWER, RATIONALE]).replace("{}", "").split()
+    vocabulary = [*BERT_SPECIALS.values(), *words, *(word for facts in ANIMALS for word in facts)]
+    tokenizer = Tokenizer.from_vocabulary({word: i for i, word in enumerate(vocabulary)}, "demo")
+    data, untrained = folder / "data", folder / "untrained"
+    for place, (split, count) in enumerate(QUESTIONS.items()):
+        if not Split.exists(data, split):
+            rng = np.random.default_rng(place)
+            questions = [_question(rng, f"{split}-{number}") for number in range(count)]
+            write_vcr_split(data, split, questions, tokenizer)
+
+    config = EncoderConfig(
+        vocab_size=tokenizer.size,
+        hidden_size=WIDTH,
+        num_attention_heads=2,
+        num_hidden_layers=2,
+        intermediate_size=WIDTH,
+        two_stream=False,
+    )
+    torch.manual_seed(seed)
+    model = Model(config)
+    model.load({}, DEVIATION)
+    weights = model.state_dict()
+    save_checkpoint(Checkpoint("demo", config, weights, lambda: tokenizer), weights, untrained)
+    return data, untrained
+
+
+def _question(rng: np.random.Generator, name: str) -> Question:
+    animal = int(rng.integers(len(ANIMALS)))
+
+    def choices(template: str, fact: int) -> tuple[list[Sentence], int]:
+        order = rng.permutation(CHOICES).tolist()
+        return [[*template.format(ANIMALS[i][fact]).split()] for i in order], order.index(animal)
+
+    (answers, answer), (rationales, rationale) = choices(ANSWER, 1), choices(RATIONALE, 2)
+    question: Sentence = [*QUESTION.format(ANIMALS[animal][0]).split()]
+    return Question(name, name, [], question, answers, rationales, answer, rationale)

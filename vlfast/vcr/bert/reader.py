@@ -1,0 +1,59 @@
+"""Reads a split's pairs of a query and a response, of which each question has eight."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.examples import Example
+from vlfast.models.provenance import require_match
+from vlfast.vcr.annotations import CHOICES, TASKS
+from vlfast.vcr.bert.pairs import PairFormat
+from vlfast.vcr.sharding import METHOD
+
+PAIRS = len(TASKS) * CHOICES  # of a question
+
+
+def open_labelled(data: Path, name: str) -> Split:
+    split = Split(data, name)
+    if split.manifest.method != METHOD:
+        raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VCR's.")
+    if (split.items[TASKS[0]]["label"] < 0).any():
+        raise InputError(
+            f"{split.folder} has no true answers, which training and validation need. Name a "
+            "split that has them."
+        )
+    return split
+
+
+class PairReader:
+    """Pairs are numbered by question, then task, then choice."""
+
+    def __init__(self, split: Split, model: Checkpoint) -> None:
+        self.split, self.format = split, PairFormat(model)
+        require_match(model, split)
+
+        def column(name: str) -> NDArray[np.integer]:  # [questions, tasks, ...]
+            return np.stack([split.items[task][name] for task in TASKS], 1)
+
+        def by_pair(values: NDArray[np.integer]) -> NDArray[np.integer]:
+            return values.reshape(-1, 2, CHOICES).swapaxes(1, 2).reshape(-1, 2)
+
+        lengths = column("piece_lengths")
+        starts = column("first_piece")[..., None] + lengths.cumsum(2) - lengths
+        self.lengths, self._starts = by_pair(lengths), by_pair(starts)  # [pairs, 2]
+        self.samples = column("sample").repeat(CHOICES)  # [pairs]
+        self.labels = column("label")
+        self.correct = (self.labels[..., None] == np.arange(CHOICES)).ravel()  # [pairs]
+
+    def read(self, pairs: list[int]) -> list[Example]:
+        columns = (values[pairs].tolist() for values in (self.samples, self._starts, self.lengths))
+        sentences: list[NDArray[np.int32]] = []
+        for pair, sample, (query, response), lengths in zip(pairs, *columns, strict=True):
+            member = f"{TASKS[pair % PAIRS // CHOICES]}_pieces"
+            pieces = self.split.read(sample, member, query, response + lengths[1] - query)
+            sentences += pieces[: lengths[0]], pieces[response - query :]
+        return self.format.examples(sentences)

@@ -1,0 +1,65 @@
+"""The settings of BERT's adaptation to VCR. Each is a flag, and its docstring is the help."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.engine.settings import Training, require_range
+
+if TYPE_CHECKING:
+    from vlfast.vcr.bert.task import BertTask
+
+SHORT_WARMUP = 0.2  # about the published run's share: 10,000 of 53,230 updates
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertRecipe(Training):
+    """Adapts BERT to VCR. An item is a query with one response, so a question has eight."""
+
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
+    model_config: Path | None = None
+    """A BERT JSON with the sizes of a released --init file."""
+    token_mask_rate: float = 0.15
+    """The share of a pair's pieces that are chosen for the masked-word loss."""
+    most_masked: int = 20
+    """The most pieces chosen in one pair."""
+    dropout: float = 0.1
+    warmup: float = 0.0
+    """Updates of linear warm-up or, if below 1, their share of the horizon. A run that would end
+    within its warm-up warms up for its first fifth."""
+
+    select: Literal["q_a", "qa_r", "q_ar"] = "q_ar"
+    """The validation metric that chooses best/."""
+    val_questions: int | None = None
+    """Validates on this many questions from the start of the split. None is all of them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 1, math.inf, "most_masked", "val_questions")
+        require_range(self, 0, 1, "token_mask_rate")
+        require_range(self, 0, 0.99, "dropout")
+
+    def task(self, resume: Path | None) -> "BertTask":
+        from vlfast.vcr.bert.task import BertTask
+
+        return BertTask(self, resume)
+
+    def at_demo_scale(self) -> Self:
+        steps = 600
+        return replace(
+            self, steps=steps, epochs=None, validate_every=steps, lr=1e-3, warmup=0.1, dropout=0.0
+        )
+
+    def with_demo(self, folder: Path) -> Self:
+        from vlfast.vcr.bert.demo import write_demo
+
+        data, untrained = write_demo(folder, self.seed)
+        return replace(self, data=data, init=self.init or untrained)
+
+    def rate(self, peak: float, step: int, length: int) -> float:
+        if self.warmup >= (self.horizon or length):  # the rate would neither peak nor decay
+            return replace(self, warmup=SHORT_WARMUP).rate(peak, step, length)
+        return super().rate(peak, step, length)

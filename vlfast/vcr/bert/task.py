@@ -1,0 +1,128 @@
+"""BERT's adaptation as the training loop sees it: masked words, and is this response correct."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vlfast.console import progress, say
+from vlfast.data.reader import Split
+from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.loader import prefetch
+from vlfast.engine.task import Group, Pass
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
+from vlfast.models.examples import epoch_key
+from vlfast.models.inputs import Inputs
+from vlfast.models.losses import ranking_score, word_loss
+from vlfast.models.packing import Chunk, Masking, pack
+from vlfast.models.splitting import row_budget, split_rounds
+from vlfast.models.training import decays, load_start, starting_model
+from vlfast.vcr.annotations import CHOICES
+from vlfast.vcr.bert.pairs import ADAPTED, pack_pairs
+from vlfast.vcr.bert.reader import PairReader, open_labelled
+from vlfast.vcr.bert.settings import BertRecipe
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    chunk: Chunk
+    classes: Tensor  # [pairs]: 0 for a correct response, as for BERT's true next sentence, else 1
+
+
+class BertTask:
+    def __init__(self, recipe: BertRecipe, resume: Path | None = None) -> None:
+        assert recipe.data is not None
+        self.recipe = recipe
+        device = choose_device(recipe.device)
+        split, val = open_labelled(recipe.data, recipe.train_split), None
+        if Split.exists(recipe.data, recipe.val_split) or recipe.val_split != BertRecipe.val_split:
+            val = open_labelled(recipe.data, recipe.val_split)
+        else:
+            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
+
+        if resume:
+            start = load_checkpoint(resume)
+        else:
+            start = load_start(recipe.init, recipe.model_config, recipe.text_encoder)
+        self.reader = PairReader(split, start)
+        self.val_reader = PairReader(val, start) if val else None
+        self.item_shards = split.sample_shards[self.reader.samples]
+        self.fingerprint = split.manifest.fingerprint + (val.manifest.fingerprint if val else "")
+        self.masking = Masking(start.tokenizer, recipe.token_mask_rate, 0.0, recipe.most_masked)
+
+        self.model = starting_model(start, recipe.seed, recipe.dropout).to(device)
+        self._description = replace(start, weights={}, inputs={ADAPTED: True})
+        dtype = compute_dtype(recipe.precision, device)
+        self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
+        self.graphed = self.model.capturable(dtype)
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        return self.model.compute_parameters()
+
+    def group(self, name: str) -> Group:
+        recipe = self.recipe
+        return Group(recipe.lr, recipe.weight_decay if decays(name, two_stream=False) else 0.0)
+
+    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[PairBatch]]:
+        pairs, key = items.tolist(), epoch_key(self.recipe.seed, epoch)
+        examples = self.reader.read(pairs)
+        for pair, example in zip(pairs, examples, strict=True):
+            example.round.key = key ^ pair
+        classes = torch.from_numpy(~self.reader.correct[items]).long()
+
+        passes, end = [], 0
+        for (pieces,) in split_rounds(examples, False, self.max_rows):  # a pair is never divided
+            start, end = end, end + len(pieces)
+            chunk = pack(pieces, False, self.masking, self.graphed)
+            counts = {"nsp": len(pieces), "words": chunk.masked_words}
+            passes.append(Pass(PairBatch(chunk, classes[start:end]), counts, self.graphed))
+        return passes
+
+    def losses(self, batch: PairBatch) -> dict[str, Tensor]:
+        out = self.model(batch.chunk.inputs)
+        nsp = functional.cross_entropy(out.match, batch.classes, reduction="sum")
+        if out.words is None:
+            return {"nsp": nsp, "words": torch.zeros_like(nsp)}
+        return {"nsp": nsp, "words": word_loss(out.words, batch.chunk.word_labels)}
+
+    def validate(self) -> dict[str, float] | None:
+        if self.val_reader is None:
+            return None
+        labels = self.val_reader.labels[: self.recipe.val_questions]
+        scores = self.score(self.val_reader, labels.size * CHOICES)
+        right = scores.reshape(*labels.shape, CHOICES).argmax(2) == labels
+        q_a, qa_r = right.mean(0).tolist()
+        return {"q_a": q_a, "qa_r": qa_r, "q_ar": float(right.all(1).mean())}
+
+    @torch.no_grad()
+    def score(self, reader: PairReader, count: int) -> NDArray[np.floating]:
+        """How much each of the first pairs looks correct to the model."""
+        groups = reader.format.groups(reader.lengths[:count], self.max_rows)
+
+        def build(group: list[int]) -> Inputs:
+            return pack_pairs(reader.read(group))
+
+        parts = []
+        with (
+            progress("score", count, "pairs") as advance,
+            closing(prefetch(build, groups, self.model.device, self.recipe.workers)) as batches,
+        ):
+            for inputs in batches:
+                parts.append(ranking_score(self.model(inputs).match))
+                advance(len(parts[-1]))
+        scores = torch.cat(parts).cpu().numpy()[np.concatenate(groups).argsort()]
+        if np.isnan(scores).any():
+            raise InputError(
+                f"The model scored NaN on {reader.split.folder}. Its weights are damaged; start "
+                "from another checkpoint."
+            )
+        return scores
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        save_checkpoint(self._description, weights, folder)
