@@ -50,7 +50,14 @@ def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
 
 
 def test_the_checks_hold_in_bf16(bench):
-    names = ["score_joint", "text_shared", "attention_co_shared", "linear_gelu", "adam"]
+    names = [
+        "score_joint",
+        "text_shared",
+        "attention_co_shared",
+        "linear_gelu",
+        "adam",
+        "vcr_embed",
+    ]
     rows = bench("--precision=bf16", "--only", *names)
     assert {row["name"] for row in rows if row["precision"] == "bfloat16"} >= set(names)
 
@@ -89,6 +96,7 @@ def _same_values_other_gradient(out):
         ("score_joint", "vlfast.models.layers.linear_gelu", lambda out: 1.05 * out),
         ("score_shared", "vlfast.models.layers.co_attention", lambda o: (o[0], o[1].roll(40, 0))),
         ("text_shared", "vlfast.models.layers.attention", lambda out: out.roll(1, 0)),
+        ("vcr_embed", "vlfast.models.layers.attention", lambda out: out.roll(1, 0)),
         ("train_base", "vlfast.models.layers.attention", _same_values_other_gradient),
         ("train_dense_shared", "vlfast.models.layers.linear_gelu", lambda out: out * torch.nan),
         ("attention_regions", "benchmarks.attention.attention", _same_values_other_gradient),

@@ -26,6 +26,7 @@ CASES = {
     "train_startup": "startup",
     "text_joint": "text",
     "text_shared": "text",
+    "vcr_embed": "vcr_embed",
     **{f"attention_{use}": "attention" for use in ATTENTION_USES},
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
     **{f"batches_{name}": "batches" for name in H100_TARGETS},

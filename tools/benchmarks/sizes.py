@@ -22,6 +22,7 @@ class Size:
     rounds: dict[str, int]  # scored in one timed lap
     checked_rounds: int
     steps: dict[str, Steps]
+    vcr_pairs: int  # embedded in one timed lap
     op_rows: int
     adam_values: int
     metric_dialogs: int
@@ -65,6 +66,7 @@ FULL = Size(
         "train_dense_shared": Steps(50),
         "train_fast": Steps(25),
     },
+    vcr_pairs=1024,
     op_rows=32_768,
     adam_values=250_000_000,
     metric_dialogs=2064,
@@ -89,6 +91,7 @@ SMALL = replace(
         "train_dense_shared": Steps(2, rounds=2),
         "train_fast": Steps(2, rounds=3),
     },
+    vcr_pairs=32,
     op_rows=2048,
     adam_values=20_000_000,
     reader_samples=500,
@@ -106,6 +109,7 @@ TINY = Size(
     rounds=dict.fromkeys(FULL.rounds, 3),
     checked_rounds=3,
     steps=dict.fromkeys(FULL.steps, Steps(2, rounds=3)),
+    vcr_pairs=16,
     op_rows=400,
     adam_values=10_000,
     metric_dialogs=20,

@@ -33,7 +33,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     checked = world.rounds(10)[: min(size.checked_rounds, len(items))]
 
     model = world.model(config).to(bench.device)
-    bert = _bert(model)
+    bert = transformers_bert(model)
     reference = _bert_scorer(bert, model, reader, checked)
     exact = reference()
     bert.to(bench.dtype)
@@ -57,7 +57,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     )
 
 
-def _bert(model: Model) -> Any:
+def transformers_bert(model: Model) -> Any:
     """A BertModel that holds the model's own tensors."""
     sizes = {
         name: value for name, value in asdict(model.config).items() if name in vars(BertConfig())
