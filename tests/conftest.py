@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,18 @@ def real_data():
     if not folder:
         pytest.skip("VLFAST_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def nltk_data(request, tmp_path_factory):
+    """Lets NLTK find WordNet and its tagger, so that nothing is fetched."""
+    import nltk
+
+    if not os.environ.get("NLTK_DATA"):
+        archive = request.getfixturevalue("real_data") / "nltk_data.tar.xz"
+        folder = tmp_path_factory.mktemp("nltk")
+        shutil.unpack_archive(archive, folder, filter="data")
+        nltk.data.path.insert(0, str(folder / "nltk_data"))
 
 
 @pytest.fixture(params=["emulated", "cuda"])

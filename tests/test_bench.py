@@ -36,7 +36,7 @@ def bench(tool, tmp_path):
 def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
     rows = bench("--chart", tmp_path / "chart.svg")
     names = [row["name"] for row in rows]
-    assert set(names) >= set(tool("benchmarks.cases").CASES)
+    assert set(names) >= set(tool("benchmarks.cases").CASES) - {"tags"}  # needs NLTK's data
     assert len(set(names)) == len(names)
     table = capsys.readouterr().out
     labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
@@ -47,6 +47,21 @@ def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
         assert (row["ratio"] > 1) == faster
         assert row["name"] in table
         assert (row["name"] in labels) == row["peer_measured"]
+
+
+def test_tags_are_checked_then_timed(bench, nltk_data, monkeypatch):
+    rows = bench("--only", "tags")
+    assert [row["name"] for row in rows] == ["tags_matching", "tags", "tags_all_cores"]
+    monkeypatch.setattr("vlfast.vcr.new_tags.NOUNS", ())
+    with pytest.raises(SystemExit, match="no timing for tags"):
+        bench("--only", "tags")
+
+
+def test_tags_are_skipped_without_nltks_data(bench, monkeypatch, capsys):
+    monkeypatch.setattr("nltk.data.path", [])
+    monkeypatch.setattr("nltk.download", None)
+    assert bench("--only", "tags") == []
+    assert "Skipped: NLTK's" in capsys.readouterr().err
 
 
 def test_the_checks_hold_in_bf16(bench):

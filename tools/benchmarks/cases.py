@@ -29,6 +29,7 @@ CASES = {
     "vcr_embed": "vcr_embed",
     **{f"attention_{use}": "attention" for use in ATTENTION_USES},
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
+    "tags": "tags",
     **{f"batches_{name}": "batches" for name in H100_TARGETS},
 }
 

@@ -37,10 +37,11 @@ class Detections:
         for number, line in read_lines(path):
             if fields := [field.strip('"') for field in line.decode(errors="replace").split()]:
                 try:
-                    image, classes = _parse_row(*fields)
-                except (ValueError, InputError):
+                    image, classes = _parse_row(fields)
+                except (ValueError, InputError) as error:
                     raise InputError(
-                        f"{path}, line {number}: cannot read {line[:40]!r}. {TSV_LAYOUT}"
+                        f"{path}, line {number}, {line[:30]!r}: {str(error).rstrip('.')}. "
+                        + TSV_LAYOUT
                     ) from None
                 if listed.setdefault(image, classes) != classes:
                     raise InputError(
@@ -130,11 +131,17 @@ def read_released_tags(
     return tags
 
 
-def _parse_row(image: str, count: str = "", encoded: str = "", *rest: str) -> tuple[int, list[int]]:
+def _parse_row(fields: list[str]) -> tuple[int, list[int]]:
+    image, count, encoded = [*fields, "", ""][:3]
+    if len(fields) != (2 if count == "0" else 3):
+        raise ValueError(f"it has {len(fields)} columns")
+    number = image_number(image)
     classes = np.frombuffer(pybase64.b64decode(encoded, validate=True), "<i8").tolist()
-    if rest or len(classes) != float(count) or min(classes, default=0) < 0:
-        raise ValueError
-    return image_number(image), classes
+    if len(classes) != float(count):
+        raise ValueError(f"it counts {count} detections but lists {len(classes)}")
+    if min(classes, default=0) < 0:
+        raise ValueError("it has a negative class id")
+    return number, classes
 
 
 class _PlainUnpickler(pickle.Unpickler):
