@@ -7,9 +7,10 @@ import nltk
 import pytest
 
 from vlfast.errors import InputError
+from vlfast.vcr import find_new_tags
 from vlfast.vcr import nltk_data as data
 from vlfast.vcr.annotations import read_questions
-from vlfast.vcr.new_tags import Matcher, find_new_tags, tag_questions, tagger_input
+from vlfast.vcr.new_tags import Matcher, tag_questions, tagger_input
 from vlfast.vcr.tagger import Tagger
 from vlfast.vcr.wordnet import Nouns
 
