@@ -12,7 +12,6 @@ from vlfast.errors import InputError
 
 TASKS = ("answer", "rationale")
 CHOICES = 4
-PERSON = "person"  # the one class whose objects get names
 LAYOUT = (
     'Each line is {"annot_id", "img_id", "objects": [class], "question": [token], '
     '"answer_choices": four token lists, "rationale_choices": four more, "answer_label", '
@@ -58,7 +57,7 @@ def read_questions(path: Path) -> list[Question]:
     lines: dict[str, int] = {}  # by annot_id
     firsts: dict[int, Question] = {}  # by image
     for line, question in read_json_lines(path, Question, LAYOUT):
-        question.objects = [PERSON if o.strip().lower() == PERSON else o for o in question.objects]
+        question.objects = [name.strip().lower() for name in question.objects]  # as in COCO
         try:
             _check(question)
             if lines.setdefault(question.annot_id, line) != line:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from vlfast.vcr.annotations import CHOICES, PERSON, NewTags, Question, Sentence
+from vlfast.vcr.annotations import CHOICES, NewTags, Question, Sentence
 
 # Peyton comes twice, as in the released code.
 NAMES = (
     *("Casey", "Riley", "Jessie", "Jackie", "Avery", "Jaime", "Peyton", "Kerry"),
     *("Jody", "Kendall", "Peyton", "Skyler", "Frankie", "Pat", "Quinn"),
 )
+PERSON = "person"
 EVERYONE = frozenset({"everyone", "everyones"})
 NO_NEW_TAGS: Sequence[NewTags] = ({},) * (1 + 2 * CHOICES)
 
