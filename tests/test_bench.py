@@ -72,6 +72,8 @@ def test_the_checks_hold_in_bf16(bench):
         "linear_gelu",
         "adam",
         "vcr_embed",
+        "vcr_train_answer",
+        "vcr_score_answer",
     ]
     rows = bench("--precision=bf16", "--only", *names)
     assert {row["name"] for row in rows if row["precision"] == "bfloat16"} >= set(names)
@@ -121,6 +123,8 @@ def _same_values_other_gradient(out):
         ("metrics", "vlfast.ops.ranking.true_ranks", _one_more),
         ("reader", "vlfast.data.reader.Split.read_json", lambda record: {"image_id": 0}),
         ("tsv", "vlfast.data.features.region_rows", lambda r: replace(r, boxes=r.boxes[::-1])),
+        ("vcr_train_answer", "vlfast.vcr.model.lstm", _same_values_other_gradient),
+        ("vcr_score_rationale", "vlfast.vcr.model.lstm", lambda out: out.roll(1, 0)),
         ("batches_train_fast", "vlfast.visdial.task.pack", _another_token),
     ],
 )
@@ -134,9 +138,10 @@ def test_a_wrong_output_is_never_timed(bench, monkeypatch, tmp_path, capsys, cas
     assert f"{case} failed" in message and "Traceback" not in message
 
 
-def test_generated_lengths_are_visdials(tool):
+def test_generated_lengths_are_the_real_ones(tool):
     world, rng = tool("benchmarks.world"), np.random.default_rng(0)
     real = {"caption": (12.5, 21), "question": (5.4, 9), "answer": (3.4, 11), "option": (4.7, 12)}
+    real |= {"vcr_question": (7.2, 11), "vcr_answer": (8.4, 14), "vcr_rationale": (16.8, 32)}
     for kind, (mean, high) in real.items():
         lengths = world.draw_lengths(rng, kind, 50_000)
         assert lengths.mean() == pytest.approx(mean, abs=0.1)

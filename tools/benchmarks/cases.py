@@ -19,6 +19,12 @@ H100_TARGETS = {
     "train_dense_shared": 650,
     "train_fast": 830,
 }
+VCR_TARGETS = {  # questions/s, with the shards resident
+    "vcr_train_answer": 30_000,
+    "vcr_train_rationale": 20_000,
+    "vcr_score_answer": 100_000,
+    "vcr_score_rationale": 60_000,
+}
 ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared")
 
 CASES = {
@@ -31,6 +37,7 @@ CASES = {
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
     "tags": "tags",
     **{f"batches_{name}": "batches" for name in H100_TARGETS},
+    **dict.fromkeys(VCR_TARGETS, "vcr"),
 }
 
 

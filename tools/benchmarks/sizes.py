@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from vlfast.models.config import EncoderConfig
+from vlfast.vcr.model import Config
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,13 @@ class Steps:
     count: int  # updates in one timed lap
     rounds: int | None = None  # per update; None is the recipe's, as for options
     options: int | None = None
+
+
+@dataclass(frozen=True)
+class VcrSize:
+    model: Config
+    questions: int  # generated, and in one timed lap: a whole number of batches
+    batch: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Size:
     metric_dialogs: int
     reader_samples: int
     batches: int  # built in one timed lap
+    vcr: VcrSize
     seconds: float  # a comparison stops taking samples after this long
     least_samples: int
 
@@ -72,6 +81,7 @@ FULL = Size(
     metric_dialogs=2064,
     reader_samples=2000,
     batches=40,
+    vcr=VcrSize(Config(), 4800, 96),
     seconds=3.0,
     least_samples=3,
 )
@@ -96,6 +106,7 @@ SMALL = replace(
     adam_values=20_000_000,
     reader_samples=500,
     batches=16,
+    vcr=VcrSize(Config(), 24, 24),
     seconds=0.5,
     least_samples=1,
 )
@@ -115,6 +126,7 @@ TINY = Size(
     metric_dialogs=20,
     reader_samples=8,
     batches=2,
+    vcr=VcrSize(Config("tabvcr", True, True, 24, 16, 8, 8, 16), 12, 6),
     seconds=0.0,
     least_samples=1,
 )

@@ -28,6 +28,10 @@ LENGTHS = {
     "question": (5.4, 5.0, 22),
     "answer": (3.4, 0.42, 44),
     "option": (4.7, 1.0, 59),
+    # VCR's words.
+    "vcr_question": (7.2, 9.0, 16),
+    "vcr_answer": (8.4, 6.0, 54),
+    "vcr_rationale": (16.8, 3.8, 70),
 }
 ROUNDS, REGIONS = 10, 36
 WRONG_ANSWERS = 5000

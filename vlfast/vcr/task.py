@@ -38,10 +38,10 @@ class VcrTask:
         self.item_shards = split.sample_shards[self.reader.table["sample"]]
         self.fingerprint = split.manifest.fingerprint
 
-        self._validation = None
+        self.validation = None
         if Split.exists(recipe.data, recipe.val_split) or recipe.val_split != VcrRecipe.val_split:
-            self._validation = self._labelled(open_split(recipe.data, recipe.val_split), start)
-            self.fingerprint += self._validation.split.manifest.fingerprint
+            self.validation = self._labelled(open_split(recipe.data, recipe.val_split), start)
+            self.fingerprint += self.validation.split.manifest.fingerprint
         else:
             say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
 
@@ -65,10 +65,10 @@ class VcrTask:
         return {"choice": F.cross_entropy(logits, batch.labels, reduction="sum")}
 
     def validate(self) -> dict[str, float] | None:
-        if self._validation is None:
+        if self.validation is None:
             return None
-        chosen = score_items(self.model, self._validation, self.recipe).argmax(1)
-        return {self.recipe.select: float((chosen == self._validation.table["label"]).mean())}
+        chosen = score_items(self.model, self.validation, self.recipe).argmax(1)
+        return {self.recipe.select: float((chosen == self.validation.table["label"]).mean())}
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         save_checkpoint(self.description, weights | dict(self.model.named_buffers()), folder)
@@ -86,7 +86,7 @@ class VcrTask:
         if self.recipe.resident == "never":
             return
         room = spare_bytes(device) - GPU_WORKING_BYTES * (device.type == "cuda")
-        for reader in filter(None, (self.reader, self._validation)):
+        for reader in filter(None, (self.reader, self.validation)):
             size = f"{reader.split.folder} takes {reader.resident_bytes / 2**30:.1f} GiB"
             if self.recipe.resident == "auto" and reader.resident_bytes > room:
                 say(f"{size}, more than is spare on {device}: each batch is read from its shards.")
