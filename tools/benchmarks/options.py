@@ -22,7 +22,8 @@ class Options:
     chart: Path | None = None
     """Writes an SVG chart of the ratios to the peers here."""
     data: Path | None = None
-    """A folder of your shards, in place of generated ones. reader and tsv never use it."""
+    """A folder of your shards, in place of generated ones. The reader, tsv and VCR cases
+    never use it."""
     split: str = "val"
     """The split of --data that is scored and trained on."""
     text_encoder: str | None = None
