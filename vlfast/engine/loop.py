@@ -4,9 +4,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,7 +41,10 @@ class Trainer(Generic[B]):
             self._save()
 
         metrics: dict[str, float] = {}
-        with progress("train", max(stop, self.step), "steps", self.step) as advance:
+        with (
+            _on_signal(self._stop),  # outside a stretch of steps, all is saved or being saved
+            progress("train", max(stop, self.step), "steps", self.step) as advance,
+        ):
             # A run that died between a save and its validation owes that validation.
             owed = self.run.resumes and self.step % every == 0
             if owed or self.run.validated or self.step >= stop:
@@ -59,7 +62,8 @@ class Trainer(Generic[B]):
 
     def _train_to(self, end: int, advance: Advance) -> None:
         self._logged_at = time.monotonic()
-        with _caught_signals() as caught, closing(self.updates.batches(self.step, end)) as batches:
+        caught: list[int] = []  # a signal waits for the step to end and be saved
+        with _on_signal(caught.append), closing(self.updates.batches(self.step, end)) as batches:
             for batch in batches:
                 values = self.updates.apply(batch)
                 self.step = batch.step
@@ -69,14 +73,21 @@ class Trainer(Generic[B]):
 
                 now = time.monotonic()
                 overdue = now - self._saved_at >= 60 * self.settings.save_minutes
-                saving = overdue or self.step == end or bool(caught)
+                stopping = bool(caught)
+                saving = overdue or self.step == end or stopping
                 if saving or now - self._logged_at >= LOG_SECONDS:
                     self._log(advance)
                 if saving:
                     self._save()
-                    if caught:
-                        say(f"Stopped after step {self.step:,}. Repeat the command to resume.")
-                        raise SystemExit(128 + caught[0])
+                if stopping:
+                    self.run.finish_saving()
+                    break
+        if caught:
+            self._stop(caught[0])
+
+    def _stop(self, signal_number: int) -> NoReturn:
+        say(f"Stopped after step {self.step:,}. Repeat the command to resume.")
+        raise SystemExit(128 + signal_number)
 
     def _log(self, advance: Advance) -> None:
         rows = torch.stack([values for _, _, values in self._unlogged]).tolist()
@@ -99,12 +110,8 @@ class Trainer(Generic[B]):
 
     def _save(self) -> None:
         optimizer = self.updates.optimizer
-        self.run.save(
-            self.step,
-            self.task.fingerprint,
-            optimizer.state(),
-            lambda folder: self.task.save(optimizer.weights(), folder),
-        )
+        weights = optimizer.weights() | dict(self.task.model.named_buffers())
+        self.run.save(self.step, self.task.fingerprint, weights, optimizer.state(), self.task.save)
         self._logged_at = self._saved_at = time.monotonic()
 
     def _validate(self) -> dict[str, float]:
@@ -117,14 +124,13 @@ class Trainer(Generic[B]):
 
 
 @contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Defers Ctrl-C and SIGTERM, so that the loop can finish its step and save."""
-    caught: list[int] = []
+def _on_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Sends Ctrl-C and SIGTERM to `handle`."""
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    before = [signal.signal(number, lambda got, _: caught.append(got)) for number in numbers]
+    before = [signal.signal(number, lambda got, _: handle(got)) for number in numbers]
     try:
-        yield caught
+        yield
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)

@@ -9,6 +9,7 @@ import os
 import shutil
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -32,6 +34,8 @@ class RunFolder:
         self.path = path
         self.last, self.best = path / "last", path / "best"
         self._checkpoints = path / "checkpoints"
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="vlfast-save")
+        self._saving: Future[None] | None = None
 
     @classmethod
     @contextmanager
@@ -49,10 +53,11 @@ class RunFolder:
             lock = FileLock(path / ".lock").acquire(timeout=0)
         except Timeout:
             raise InputError(f"Another run is using {path}. Choose another --out.") from None
-        with lock:
+        with lock, run._writer:  # which finishes any save before the lock is released
             run._require_same(values, settings.may_change)
             _write(path / "config.toml", tomli_w.dumps(values))
             yield run
+            run.finish_saving()
 
     @property
     def resumes(self) -> bool:
@@ -60,7 +65,7 @@ class RunFolder:
 
     @property
     def validated(self) -> bool:
-        return (self.last / "metrics.json").exists()
+        return self._saving is None and (self.last / "metrics.json").exists()
 
     def resume(self, fingerprint: str, load: Callable[[dict[str, Tensor]], None]) -> int:
         """Gives `load` the optimiser's state, cuts the logs back, and returns the step."""
@@ -81,24 +86,51 @@ class RunFolder:
     def log(self, records: Iterable[dict[str, Any]], name: str = "log.jsonl") -> None:
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
+        if self._saving and self._saving.done():
+            self._saving.result()  # a failed save stops the run now, not at the next one
 
     def save(
         self,
         step: int,
         fingerprint: str,
+        weights: dict[str, Tensor],
         optimizer: dict[str, Tensor],
-        write_model: Callable[[Path], None],
+        write_model: Callable[[dict[str, Tensor], Path], None],
     ) -> None:
-        folder = self._checkpoints / f"step-{step}"
-        shutil.rmtree(folder, ignore_errors=True)  # left by a save that was killed
-        write_model(folder)
-        save_file(optimizer, folder / "optimizer.safetensors")
-        _write(folder / "training.json", json.dumps({"step": step, "data": fingerprint}))
-        for path in [*folder.iterdir(), folder, self._checkpoints, self.path / "log.jsonl"]:
-            _sync(path)
-        self._link(self.last, folder)
+        """Copies the tensors to the host, and writes them on a thread while training goes on."""
+        self.finish_saving()
+        weights, optimizer = (
+            {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for tensors in (weights, optimizer)
+        )
+
+        def write() -> None:
+            folder = self._checkpoints / f"step-{step}"
+            shutil.rmtree(folder, ignore_errors=True)  # left by a save that was killed
+            try:
+                write_model(weights, folder)
+                save_file(optimizer, folder / "optimizer.safetensors")
+                _write(folder / "training.json", json.dumps({"step": step, "data": fingerprint}))
+                shutil.copymode(folder / "training.json", folder / "optimizer.safetensors")
+                for path in [*folder.iterdir(), folder, self._checkpoints, self.path / "log.jsonl"]:
+                    _sync(path)
+            except (OSError, SafetensorError) as error:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise InputError(
+                    f"Cannot write {folder}: {error}. Earlier checkpoints are unharmed; free some "
+                    "space and repeat the command."
+                ) from None
+            self._link(self.last, folder)
+
+        self._saving = self._writer.submit(write)
+
+    def finish_saving(self) -> None:
+        if self._saving:
+            self._saving.result()
+            self._saving = None
 
     def record_validation(self, step: int, metrics: dict[str, float]) -> None:
+        self.finish_saving()
         self.log([{"step": step, **metrics}], "validation.jsonl")
         _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
 
@@ -109,6 +141,7 @@ class RunFolder:
 
     def select(self, metric: str) -> dict[str, float]:
         """Makes `last` the best unless that validated at least as well, and returns its metrics."""
+        self.finish_saving()
         last, best = self.last / "metrics.json", self.best / "metrics.json"
         if not best.exists() or _merit(read_json(last), metric) > _merit(read_json(best), metric):
             self._link(self.best, self.last)

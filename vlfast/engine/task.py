@@ -55,4 +55,5 @@ class Task(Protocol[B]):
     def validate(self) -> dict[str, float] | None:
         """The validation metrics, or None without a validation split."""
 
-    def save(self, weights: dict[str, Tensor], folder: Path) -> None: ...
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Writes a snapshot of the parameters and buffers. Called while training goes on."""

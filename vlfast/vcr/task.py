@@ -71,7 +71,7 @@ class VcrTask:
         return {self.recipe.select: float((chosen == self.validation.table["label"]).mean())}
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self.description, weights | dict(self.model.named_buffers()), folder)
+        save_checkpoint(self.description, weights, folder)
 
     def _labelled(self, split: Split, start: Checkpoint, bucketed: bool = False) -> ItemReader:
         require_match(start, split)
