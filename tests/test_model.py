@@ -1,6 +1,6 @@
 """The packed model against the naive one, in both modes and with many layer schedules."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import naive
 import numpy as np
@@ -139,4 +139,11 @@ def test_a_second_stream_suits_any_text_depth():
 )
 def test_bad_configs(change, message):
     with pytest.raises(InputError, match=f"sizes.json.*{message}"):
-        EncoderConfig.from_json({"hidden_size": 768, "v_hidden_size": 1024} | change, "sizes.json")
+        EncoderConfig.from_json(asdict(EncoderConfig()) | change, "sizes.json")
+
+
+def test_head_counts_are_never_assumed():
+    with pytest.raises(InputError, match="lacks v_num_attention_heads"):
+        EncoderConfig.from_json(
+            {"hidden_size": 8, "num_attention_heads": 2, "v_hidden_size": 8}, ""
+        )

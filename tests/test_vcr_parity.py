@@ -67,7 +67,7 @@ class Golden:
     ("head", "mode"), [("tabvcr", "eval"), ("tabvcr", "train"), ("r2c", "eval")]
 )
 def test_logits_gradients_and_buffers(golden, tmp_path, monkeypatch, head, mode, path, filler):
-    monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: path != "stepwise")
+    monkeypatch.setattr(dispatch, "use_kernel", lambda op, tensor: path != "stepwise")
     case = Golden(golden, head, tmp_path)
     model = case.model.train(mode == "train")
     logits, loss = case.run(filler)

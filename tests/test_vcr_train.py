@@ -92,7 +92,7 @@ def test_shards_stay_resident_only_if_they_fit(data, monkeypatch, capsys):
 @pytest.mark.parametrize(("name", "variant"), VARIANTS)
 def test_a_step_reads_nothing_from_the_device(data, graphed, monkeypatch, name, variant):
     graphed()
-    monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "use_kernel", lambda op, tensor: op == "lstm")
     task, meta = recipe(name, data, resident="never", **variant).task(None), torch.device("meta")
     task.model.to(meta)
     loss = task.losses(to_device(task.passes(0, np.arange(6))[0].batch, meta))["choice"]
@@ -118,7 +118,8 @@ def test_graphs_follow_the_eager_steps(data, graphed, monkeypatch, name, variant
     graphed()
     if device == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Rerun)
-    replayed, captured = steps(device)
+    with dispatch.kernels("fused"):
+        replayed, captured = steps(device)
     assert 0 < captured < 9  # some graph was replayed on a new batch
     torch.testing.assert_close(replayed, eager, atol=2e-5, rtol=1e-4)
 
@@ -130,7 +131,8 @@ def test_bf16_stays_near_float32(data, name, device):
         pytest.skip("no GPU")
     exact = gradients(updates(recipe(name, data, **EXACT)))[0]
     trainer = updates(recipe(name, data, precision="bf16", device=device, **EXACT))
-    loss, grads = gradients(trainer)
+    with dispatch.kernels("fused"):
+        loss, grads = gradients(trainer)
     assert 0 < (loss - exact).abs() < 2**-7 * exact
     assert all(grad.isfinite().all() for grad in grads.values())
 

@@ -67,6 +67,13 @@ class EncoderConfig:
         """Reads the contents of a BERT or ViLBERT config, ignoring keys that change no output."""
         if not isinstance(values, dict) or "hidden_size" not in values:
             raise InputError(f"{source} is not a BERT or ViLBERT config: it has no hidden_size.")
+        # No weight's shape would reveal a wrong default for these.
+        needed = ["num_attention_heads"]
+        if "v_hidden_size" in values:
+            needed += ["v_num_attention_heads", "bi_num_attention_heads"]
+            needed += ["t_biattention_id", "v_biattention_id"]
+        if missing := [key for key in needed if key not in values]:
+            raise InputError(f"{source} lacks {', '.join(missing)}. Give the model's whole config.")
         supported = {
             "model_type": "bert",
             "hidden_act": "gelu",

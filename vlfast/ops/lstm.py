@@ -1,4 +1,4 @@
-"""One bidirectional LSTM layer over ragged sequences: cuDNN on a GPU, and stepwise elsewhere.
+"""One bidirectional LSTM layer over ragged sequences: stepwise, or through cuDNN on a GPU.
 
 Rows lie step by step, the longest sequence first, as in torch's `PackedSequence`. To give batches
 the same shapes, a step may end in filler rows, which follow their sequence's last word. One more
@@ -109,7 +109,7 @@ def lstm(
         shut = weights[0][0].new_zeros(gates, MARK_WIDTH)
         shut[:hidden, 0].fill_(SHUT)
         weights = [[torch.cat([first, shut], 1), *rest] for first, *rest in weights]
-    run = _lstm_cudnn if dispatch.on_gpu(weights[0][0]) else lstm_reference
+    run = _lstm_cudnn if dispatch.use_kernel("lstm", weights[0][0]) else lstm_reference
     return run(inputs, packing.steps, weights)
 
 

@@ -1,7 +1,8 @@
 """TAB-VCR: visual commonsense reasoning."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from vlfast.exports import lazy_exports
 
 if TYPE_CHECKING:
     from vlfast.vcr.checkpoint import load_model
@@ -9,10 +10,6 @@ if TYPE_CHECKING:
 
 __all__ = ["find_new_tags", "load_model"]
 
-_HOMES = {"find_new_tags": "vlfast.vcr.new_tags", "load_model": "vlfast.vcr.checkpoint"}
-
-
-def __getattr__(name: str) -> Any:  # on first use, so that importing the package needs no torch
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    __name__, find_new_tags="vlfast.vcr.new_tags", load_model="vlfast.vcr.checkpoint"
+)

@@ -1,7 +1,8 @@
 """VisDial-BERT: ranks the candidate answers of a round of visual dialog."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from vlfast.exports import lazy_exports
 
 if TYPE_CHECKING:
     from vlfast.data.regions import Regions
@@ -9,10 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["Ranker", "Regions"]
 
-_HOMES = {"Ranker": "vlfast.visdial.ranker", "Regions": "vlfast.data.regions"}
-
-
-def __getattr__(name: str) -> Any:  # on first use, so that importing the package needs no torch
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(__name__, Ranker="vlfast.visdial.ranker", Regions="vlfast.data.regions")
