@@ -1,3 +1,4 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,3 +54,34 @@ def test_every_item_is_as_likely_to_come_first_or_be_dropped(window):
 def test_bad_settings(items, size, window):
     with pytest.raises(InputError):
         Order(np.zeros(items, int), size, 0, window)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_order_and_stages_match_their_definitions(seed, monkeypatch):
+    monkeypatch.setattr("vlfast.data.order.BLOCK", 7)
+    random = np.random.default_rng(seed)
+    shards = random.integers(12, size=random.integers(1, 200)) * 3
+    shards = np.sort(shards) if seed % 3 else shards
+    size, window = int(random.integers(1, 30)), [None, 1, 2, 5][seed % 4]
+    order = Order(shards, size, seed, window)
+    start, stop = sorted(random.integers(3 * order.steps_per_epoch, size=2).tolist())
+    ranks, stages = np.unique(shards, return_inverse=True)[1], {}
+    for step in range(start, stop):
+        epoch, position = divmod(step, order.steps_per_epoch)
+        bits = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(epoch,)))
+        keys = bits.random_raw(len(shards))
+        windows = bits.random_raw(ranks.max() + 1).argsort()[ranks] // (window or 12)
+        items = np.lexsort((keys, windows))[position * size :][:size]
+        assert order.batch(step)[1].tolist() == items.tolist()
+        for number in windows[items]:
+            stages[epoch, number] = set(shards[windows == number]), step + 1 - start
+    assert [(set(own), end) for own, end in order.stages(start, stop)] == list(stages.values())
+
+
+def test_memory_follows_the_window_and_not_the_set():
+    shards = np.arange(1_000_000, dtype=np.int32) // 1000
+    tracemalloc.start()
+    Order(shards, 80, 0, 16).batch(5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < shards.nbytes / 2

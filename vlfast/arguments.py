@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 import tyro
 
-from vlfast.engine.settings import Training
+from vlfast.data.address import Address
+from vlfast.engine.settings import REMOTE_WINDOW, Training
 from vlfast.errors import InputError
 from vlfast.recipes import RECIPES
 
@@ -55,6 +56,16 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     return name, recipe
 
 
+def with_window(recipe: Training, out: Path) -> Training:
+    """Settles the default shuffle window. A run keeps its own, wherever its data now lies."""
+    if recipe.shuffle_window is not None:
+        return recipe
+    window = REMOTE_WINDOW if isinstance(recipe.data, Address) else None
+    if (out / "last").exists() and (out / "config.toml").is_file():
+        window = _read_toml(out / "config.toml").get("shuffle_window")
+    return replace(recipe, shuffle_window=window)
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
@@ -71,6 +82,11 @@ def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Traini
             close = difflib.get_close_matches(name, types, 1)
             hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
             raise InputError(f"{path}: there is no setting {name!r}. {hint}")
+        if name == "data":  # which the recipe parses, and no message may repeat
+            if not isinstance(value, str):
+                raise InputError(f"{path}: data must be one folder or address, in quotes.")
+            changes[name] = None if value == "None" else value
+            continue
         try:
             changes[name] = msgspec.convert(
                 None if value == "None" else value,  # TOML has no null

@@ -7,8 +7,9 @@ from pathlib import Path
 import tyro
 
 from vlfast.console import format_metrics, run_command, say
+from vlfast.data.address import Location
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Runtime
+from vlfast.engine.settings import Data, Runtime
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
 from vlfast.vcr.settings import Subtask
@@ -24,8 +25,8 @@ class Evaluation(Runtime):
     checkpoint: tuple[Path, ...] = ()
     """A checkpoint folder or a released file. For VisDial, several make an ensemble. For VCR, give
     the answer model and the rationale model, or one of them."""
-    data: Path | None = None
-    """A folder of shards."""
+    data: Data = None
+    """A folder of shards, or its http(s)://, s3:// or gs:// address."""
     split: str = "val"
     long_dialogs: LongDialogs = "truncate"
     """discard leaves out long dialogs as the released code does; EvalAI needs them all."""
@@ -44,6 +45,10 @@ class Evaluation(Runtime):
     """The VisDial JSON that --ranks ranks."""
     dense: Path | None = None
     """Its dense annotations, for NDCG."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.locate_data(self.data)
 
 
 def run(settings: Evaluation) -> dict[str, float]:
@@ -77,7 +82,7 @@ def run(settings: Evaluation) -> dict[str, float]:
     return metrics
 
 
-def _score_visdial(settings: Evaluation, data: Path) -> dict[str, float]:
+def _score_visdial(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.models.checkpoint import load_checkpoint
     from vlfast.visdial.evaluation import evaluate
     from vlfast.visdial.rounds import open_split
@@ -94,7 +99,7 @@ def _score_visdial(settings: Evaluation, data: Path) -> dict[str, float]:
     return metrics
 
 
-def _score_vcr(settings: Evaluation, data: Path) -> dict[str, float]:
+def _score_vcr(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.vcr.batches import open_split
     from vlfast.vcr.evaluation import checkpoints_by_task, evaluate
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from vlfast.arguments import parse_recipe
+from vlfast.arguments import parse_recipe, with_window
 from vlfast.console import format_metrics, run_command, say
 from vlfast.engine.settings import RUNTIME_FIELDS, Training
 from vlfast.errors import InputError
@@ -26,6 +26,7 @@ def train(name: str, recipe: Training) -> dict[str, float]:
     from vlfast.engine.run_folder import RunFolder
 
     out = recipe.out or Path("runs", f"demo_{name}" if demo else name)
+    recipe = with_window(recipe, out)
     with RunFolder.open(out, name, recipe) as run, kernels(recipe.kernels):
         if demo:
             say(

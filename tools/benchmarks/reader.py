@@ -14,6 +14,7 @@ from benchmarks.checks import require
 from benchmarks.harness import Bench
 from benchmarks.report import Row
 from benchmarks.world import REGIONS
+from vlfast.data.manifest import shard_name
 from vlfast.data.reader import Split
 from vlfast.data.writer import write_split
 
@@ -31,7 +32,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             writer.add(f"{sample:012d}", {"image_id": sample}, {"features": rows, "boxes": boxes})
         writer.finish(name, {}, bench.generated.tokenizer, None, {})
     split = Split(bench.scratch, name)
-    shards = sorted(map(str, split.folder.glob("*.tar")))
+    shards = [str(split.folder / shard_name(n)) for n in range(len(split.manifest.shards))]
     order = rng.permutation(count).tolist()
 
     def read(sample: int) -> dict[str, Any]:

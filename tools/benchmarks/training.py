@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def recipe_for(bench: Bench, name: str, config: EncoderConfig) -> VisDialRecipe 
         return None
     return replace(
         recipe,
-        data=split.folder.parent,
+        data=Path(str(split.folder)).parent,
         train_split=split.folder.name,
         val_split=split.folder.name,
         init=bench.world.checkpoint(config),

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import hashlib
 import io
 import re
 import zlib
@@ -24,7 +25,7 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
     written as strings. `expected` describes the schema to a user whose file does not fit it.
     """
     with _opened(path) as file:
-        return _decode(file.read(), schema, str(path), expected)
+        return decode_json(file.read(), schema, str(path), expected)
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -38,7 +39,7 @@ def read_json_lines(path: Path, schema: Any, expected: str) -> Iterator[tuple[in
     """As `read_json`, for each line that is not blank, with its number."""
     for number, line in read_lines(path):
         if line:
-            yield number, _decode(line, schema, f"{path}, line {number}", expected)
+            yield number, decode_json(line, schema, f"{path}, line {number}", expected)
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _decode(content: bytes, schema: Any, where: str, expected: str) -> Any:
+def decode_json(content: bytes, schema: Any, where: str, expected: str) -> Any:
     try:
         return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
     except msgspec.ValidationError as error:
@@ -67,6 +68,11 @@ def _decode(content: bytes, schema: Any, where: str, expected: str) -> Any:
             f"{where}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
             "saved as UTF-8; if the file is gzipped, its name must end in .gz."
         ) from None
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def parse_image_id(value: int | str) -> int:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from vlfast.data.files import read_json
+from vlfast.data.files import decode_json
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
@@ -65,13 +65,20 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
-        version = read_json(path, dict, SHARD_AGAIN).get("format_version")
+        try:
+            return cls.parse(path.read_bytes(), str(path))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+    @classmethod
+    def parse(cls, content: bytes, where: str) -> "Manifest":
+        version = decode_json(content, dict, where, SHARD_AGAIN).get("format_version")
         if version != FORMAT_VERSION:
             raise InputError(
-                f"{path} has format version {version}, but this vlfast reads version "
+                f"{where} has format version {version}, but this vlfast reads version "
                 f"{FORMAT_VERSION}. Upgrade vlfast, or shard the data again with this one."
             )
-        return read_json(path, cls, SHARD_AGAIN)
+        return decode_json(content, cls, where, SHARD_AGAIN)
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"

@@ -1,21 +1,31 @@
 """Reads any member of any sample with one system call, from any thread."""
 
 import functools
-import hashlib
+import mmap
 import os
 import weakref
+from collections.abc import Generator, Iterable, Iterator
+from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from vlfast.data.files import listing
+from vlfast.console import progress
+from vlfast.data.address import Address, Location, locate
+from vlfast.data.download import fetch_json
+from vlfast.data.files import file_sha256, listing
+from vlfast.data.index import map_index
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
+from vlfast.data.order import Order, Stage
+from vlfast.data.remote import RemoteFiles
 from vlfast.errors import InputError
 
+T = TypeVar("T")
+
+SWEEP_SAMPLES = 128
 OPEN_FILES = 192  # per split; VisDial train with features has about 150 shards
 
 
@@ -23,28 +33,47 @@ class _ShardFile:
     """Closes with its last reference, so eviction never closes it under a reading thread."""
 
     def __init__(self, folder: Path, shards: tuple[Shard, ...], shard: int) -> None:
-        self.path = folder / shard_name(shard)
-        _check_size(self.path, shards[shard])
-        self.descriptor = os.open(self.path, os.O_RDONLY)
+        path = folder / shard_name(shard)
+        _check_size(path, shards[shard])
+        self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
 
 
 class Split:
-    def __init__(self, data_dir: Path | str, name: str) -> None:
-        self.folder = Path(data_dir) / name
-        if not self.exists(data_dir, name):
-            raise InputError(_no_split(Path(data_dir), name))
-        self.manifest = Manifest.read(self.folder)
+    """A remote split is slow to read at random: see `hold`, `scan` and `ahead`."""
+
+    def __init__(self, data_dir: Location | str, name: str) -> None:
+        data_dir = locate(data_dir) if isinstance(data_dir, str) else data_dir
+        self.folder: Location = data_dir / name
+        self._remote: RemoteFiles | None = None
+        if isinstance(self.folder, Address):
+            if (content := fetch_json(self.folder / MANIFEST)) is None:
+                raise InputError(
+                    f"{data_dir} has no split {name!r}: there is no {self.folder / MANIFEST}. "
+                    "Name the folder that holds the splits, and one of those."
+                )
+            self.manifest = Manifest.parse(content, str(self.folder / MANIFEST))
+            self._remote = RemoteFiles(self.folder, self.manifest)
+            index = self._remote.index()
+        else:
+            assert isinstance(data_dir, Path)
+            if not self.exists(data_dir, name):
+                raise InputError(_no_split(data_dir, name))
+            self.manifest = Manifest.read(self.folder)
+            index = _checked_index(self.folder, self.manifest)
+            self._open = functools.lru_cache(OPEN_FILES)(
+                functools.partial(_ShardFile, self.folder.absolute(), self.manifest.shards)
+            )
+        with index:
+            arrays = map_index(index)
         shards = self.manifest.shards
-        for number, shard in enumerate(shards):
-            _check_size(self.folder / shard_name(number), shard)
         self.sample_shards: NDArray[np.int32] = np.repeat(
             np.arange(len(shards), dtype=np.int32), [shard.samples for shard in shards]
         )
 
         self.items: dict[str, dict[str, NDArray[Any]]] = {name: {} for name in self.manifest.items}
         self._spans: dict[str, NDArray[np.int64]] = {}  # [samples, 2]: first byte, rows
-        for key, values in self._read_index().items():
+        for key, values in arrays.items():
             match key.split("/"):
                 case "spans", member:
                     self._spans[member] = values
@@ -54,13 +83,13 @@ class Split:
             name: (np.dtype(member.dtype), member.row_shape)
             for name, member in self.manifest.members.items()
         } | {"json": (np.dtype(np.uint8), ())}
-        self._open = functools.lru_cache(OPEN_FILES)(
-            functools.partial(_ShardFile, self.folder.absolute(), shards)
-        )
+        self._held: dict[str, tuple[NDArray[Any], NDArray[np.int64]]] = {}  # rows, samples' ends
 
     @staticmethod
-    def exists(data_dir: Path | str, name: str) -> bool:
-        return (Path(data_dir) / name / MANIFEST).is_file()
+    def exists(data_dir: Location | str, name: str) -> bool:
+        """Raises if a server gives no clear answer."""
+        path = (locate(data_dir) if isinstance(data_dir, str) else data_dir) / name / MANIFEST
+        return path.is_file() if isinstance(path, Path) else fetch_json(path) is not None
 
     def read(
         self, sample: int, member: str, start: int = 0, count: int | None = None
@@ -74,11 +103,21 @@ class Split:
         count = rows - start if count is None else count
         if not 0 <= start <= start + count <= rows:
             raise IndexError(f"{count} rows from {start} of {member}, which has {rows}")
+        if member in self._held:
+            held, ends = self._held[member]
+            return held[ends[sample] - rows + start :][:count].copy()
         values = np.empty((count, *row_shape), dtype)
         offset += int(start) * values.strides[0]
-        file = self._open(self.sample_shards.item(sample))
-        if os.preadv(file.descriptor, [values.data], offset) != values.nbytes:
-            raise InputError(f"{file.path} ends within sample {sample}. {SHARD_AGAIN}")
+        shard = self.sample_shards.item(sample)
+        if self._remote:
+            with self._remote.shard(shard) as cached:
+                size = os.preadv(cached.fileno(), [values.data], offset)
+        else:
+            file = self._open(shard)
+            size = os.preadv(file.descriptor, [values.data], offset)
+        if size != values.nbytes:
+            path = self.folder / shard_name(shard)
+            raise InputError(f"{path} ends within sample {sample}. {SHARD_AGAIN}")
         return values
 
     def rows(self, member: str) -> NDArray[np.int64]:
@@ -88,12 +127,80 @@ class Split:
     def read_json(self, sample: int) -> Any:
         return msgspec.json.decode(self.read(sample, "json").data)
 
-    def _read_index(self) -> dict[str, NDArray[Any]]:
-        path = self.folder / INDEX
-        content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest() != self.manifest.index_sha256:
-            raise InputError(f"{path} is missing or damaged. {SHARD_AGAIN}")
-        return safetensors.numpy.load(content)
+    def hold(self, *members: str) -> None:
+        """Makes small members quick to read in any order.
+
+        A remote split's are copied out in one pass over its shards, which a node makes once.
+        """
+        if not self._remote or self._held.keys() >= set(members):
+            return
+        shapes = {name: (int(self.rows(name).sum()), *self._layouts[name][1]) for name in members}
+        layout = np.dtype([(name, self._layouts[name][0], shapes[name]) for name in members], True)
+        if not layout.itemsize:
+            return
+
+        def write(path: Path) -> None:
+            samples = np.flatnonzero(sum(self.rows(name) for name in members))
+            places = {name: layout.fields[name][1] for name in members}  # type: ignore[index]
+            with path.open("wb") as file:
+                file.truncate(layout.itemsize)
+                for group in self.sweep(samples, f"read {self.folder.name}"):
+                    for name in members:
+                        file.seek(places[name])
+                        for sample in group:
+                            places[name] += file.write(self.read(sample, name).tobytes())
+                file.flush()
+                os.fsync(file.fileno())  # no checksum would show what a power cut lost
+
+        with self._remote.extract(" ".join(members), layout.itemsize, write) as file:
+            held = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout)
+        self._held |= {name: (held[name][0], self.rows(name).cumsum()) for name in members}
+
+    def sweep(self, samples: NDArray[np.integer], title: str) -> Iterator[list[int]]:
+        """Ascending samples in small groups, to be read in turn, with a progress bar."""
+        firsts = np.flatnonzero(np.diff(self.sample_shards[samples])) + 1
+        groups = np.split(
+            samples, np.union1d(firsts, np.arange(0, len(samples), SWEEP_SAMPLES))[1:]
+        )
+        with progress(title, len(samples), "images") as advance:
+            for group in self.scan((group.tolist() for group in groups), groups):
+                yield group
+                advance(len(group))
+
+    def scan(
+        self, batches: Generator[T, None, None], samples: Iterable[NDArray[np.integer]]
+    ) -> Generator[T, None, None]:
+        """Fetches ahead of batches that go from shard to shard, given each one's samples."""
+        if not self._remote:
+            return batches
+        ends = {
+            shard: end
+            for end, group in enumerate(samples, 1)
+            for shard in np.unique(self.sample_shards[group]).tolist()
+        }
+        stages = (Stage([shard], end) for shard, end in ends.items())
+        return self._remote.ahead(batches, stages, self._remote.scan_depth)
+
+    def ahead(
+        self, batches: Generator[T, None, None], order: Order, start: int, stop: int
+    ) -> Generator[T, None, None]:
+        """Fetches a window ahead of the batches of these steps."""
+        if not self._remote:
+            return batches
+        return self._remote.ahead(batches, order.stages(start, stop), 2)
+
+    def require_room(self, order: Order) -> None:
+        if self._remote:
+            self._remote.require_windows(order.shards.tolist(), order.window)
+
+
+def _checked_index(folder: Path, manifest: Manifest) -> FileIO:
+    for number, shard in enumerate(manifest.shards):
+        _check_size(folder / shard_name(number), shard)
+    path = folder / INDEX
+    if not path.is_file() or file_sha256(path) != manifest.index_sha256:
+        raise InputError(f"{path} is missing or damaged. {SHARD_AGAIN}")
+    return FileIO(path)
 
 
 def _check_size(path: Path, shard: Shard) -> None:

@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vlfast.data.address import Location
 from vlfast.data.files import read_json
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
@@ -43,7 +44,7 @@ class RunFolder:
         """Takes the folder for this run, unless it holds another."""
         run = cls(path)
         values = {
-            name: str(value) if isinstance(value, Path) else value
+            name: str(value) if isinstance(value, Location) else value
             for name, value in asdict(settings).items()
             if value is not None
         }

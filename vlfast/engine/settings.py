@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+import tyro
+
+from vlfast.data.address import CACHE_GIB, Location, locate
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import Kernels
 
@@ -12,6 +15,18 @@ if TYPE_CHECKING:
     from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
+# The flag's text reaches `Runtime.locate_data` as it is, since a Path would collapse "//".
+Data = Annotated[
+    Location | None,
+    tyro.constructors.PrimitiveConstructorSpec[Any](
+        nargs=1,
+        metavar="DIR|URL",
+        instance_from_str=lambda words: None if words == ["None"] else words[0],
+        is_instance=lambda _: True,
+        str_from_instance=lambda data: [str(data)],
+    ),
+]
+REMOTE_WINDOW = 16  # shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +44,19 @@ class Runtime:
     """Token and region rows in one forward pass. By default, as many as suit the memory."""
     workers: int = 4
     """Threads that build batches."""
+    cache_dir: Path | None = None
+    """Where remote shards are kept, best on the node's own disk. By default, under $TMPDIR."""
+    cache_gib: float = CACHE_GIB
+    """The most that remote shards take there."""
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "max_rows", "workers")
+        require_range(self, 0, math.inf, "cache_gib")
+
+    def locate_data(self, data: Location | str | None) -> None:
+        """Sets `data` to a path, or to an address that is read through this cache."""
+        if data is not None:
+            object.__setattr__(self, "data", locate(data, self.cache_dir, self.cache_gib))
 
 
 RUNTIME_FIELDS = tuple(field.name for field in fields(Runtime))
@@ -39,8 +64,9 @@ RUNTIME_FIELDS = tuple(field.name for field in fields(Runtime))
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Runtime):
-    data: Path | None = None
-    """A folder of shards. Without it the recipe runs on the built-in demo."""
+    data: Data = None
+    """A folder of shards, or its http(s)://, s3:// or gs:// address. Without it the recipe runs on
+    the built-in demo."""
     out: Path | None = None
     """The run folder, by default under runs/. Repeating a command resumes its run."""
     init: Path | None = None
@@ -49,7 +75,8 @@ class Training(Runtime):
     val_split: str = "val"
     seed: int = 0
     shuffle_window: int | None = None
-    """Items are shuffled within this many shards. By default, the whole set."""
+    """Items are shuffled within this many shards. By default, the whole of a local set and 16
+    shards of a remote one. A resumed run keeps its own."""
 
     batch_size: int
     """Items in one update, however many passes they take."""
@@ -96,6 +123,7 @@ class Training(Runtime):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.locate_data(self.data)
         require_range(self, 1, math.inf, "batch_size", "steps", "epochs", "horizon")
         require_range(self, 1, math.inf, "validate_every", "shuffle_window", "patience")
         require_range(self, 0, math.inf, "max_steps", "seed", "warmup", "save_minutes")

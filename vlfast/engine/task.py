@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from vlfast.data.reader import Split
+
 B = TypeVar("B")
 
 
@@ -36,6 +38,10 @@ class Task(Protocol[B]):
     @property
     def item_shards(self) -> NDArray[np.integer]:
         """The shard of each training item."""
+
+    @property
+    def shard_source(self) -> Split | None:
+        """The split whose shards `passes` reads, unless it has all it needs at hand."""
 
     @property
     def fingerprint(self) -> str:

@@ -36,6 +36,8 @@ class Updates(Generic[B]):
         self.order = Order(
             task.item_shards, settings.batch_size, settings.seed, settings.shuffle_window
         )
+        if task.shard_source:
+            task.shard_source.require_room(self.order)
         self.length = settings.steps or (settings.epochs or 0) * self.order.steps_per_epoch
         dtype = compute_dtype(settings.precision, self.device)
         self.optimizer = Adam(
@@ -51,7 +53,9 @@ class Updates(Generic[B]):
 
     def batches(self, done: int, stop: int) -> Generator[Batch[B], None, None]:
         steps = range(done + 1, stop + 1)
-        return prefetch(self.batch, steps, self.device, self.settings.workers)
+        batches = prefetch(self.batch, steps, self.device, self.settings.workers)
+        split = self.task.shard_source
+        return split.ahead(batches, self.order, done, stop) if split else batches
 
     def batch(self, step: int) -> Batch[B]:
         epoch, items = self.order.batch(step - 1)

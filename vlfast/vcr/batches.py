@@ -5,7 +5,6 @@ The embeddings and features are either flat arrays on the device too, or read fo
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlfast.console import progress
+from vlfast.data.address import Location
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.models.packing import bucket
 from vlfast.ops.lstm import Envelope, Indices, Packing
-from vlfast.vcr.annotations import CHOICES
+from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.checkpoint import Description
 from vlfast.vcr.model_inputs import Inputs, Text, starts
 from vlfast.vcr.settings import Subtask
 
-UPLOAD_SAMPLES = 128  # in one copy to the device
+SMALL_MEMBERS = ("json", *(f"{task}_{member}" for task in TASKS for member in ("tags", "table")))
 
 
-def open_split(data: Path, name: str) -> Split:
+def open_split(data: Location, name: str) -> Split:
     split = Split(data, name)
     manifest = split.manifest
     if manifest.method != "vcr":
@@ -71,6 +70,7 @@ class ItemReader:
         self._row_counts = self.table["rows" if description.new_tags else "attribute_rows"]
         self._resident: tuple[Tensor, Tensor] | None = None
 
+        split.hold(*SMALL_MEMBERS)
         samples = self.table["sample"]
         self._tags, firsts = self._read_all(f"{task}_tags")
         self._first_words = firsts[samples] + self.table["first_word"]
@@ -93,8 +93,18 @@ class ItemReader:
         return 2 * (words + int(self._feature_counts.sum()) * self.config.feature_width)
 
     def keep_on(self, device: torch.device) -> None:
-        embeddings = self._upload(f"{self.task}_embeddings", device)
-        self._resident = embeddings, self._upload("features", device)
+        split, flat = self.split, {}
+        for member in f"{self.task}_embeddings", "features":
+            shape = int(split.rows(member).sum()), *split.manifest.members[member].row_shape
+            flat[member] = torch.empty(shape, dtype=torch.float16, device=device)
+        ends = dict.fromkeys(flat, 0)
+        for samples in split.sweep(np.arange(split.manifest.samples), f"load {split.folder.name}"):
+            for member, rows in flat.items():
+                part = np.concatenate([split.read(sample, member) for sample in samples])
+                rows[ends[member] :][: len(part)] = torch.from_numpy(part)
+                ends[member] += len(part)
+        embeddings, features = flat.values()
+        self._resident = embeddings, features
 
     def tags(self, items: Indices) -> NDArray[np.int16]:
         """The items' words' table rows, back to back, with any new tags."""
@@ -165,19 +175,6 @@ class ItemReader:
         spans = zip(self.table["sample"][items], tables, strict=True)
         parts = [self.split.read(s, "features", 0, rows.max() + 1)[rows] for s, rows in spans]
         return _joined(parts, size)
-
-    def _upload(self, member: str, device: torch.device) -> Tensor:
-        counts, row_shape = self.split.rows(member), self.split.manifest.members[member].row_shape
-        flat = torch.empty(int(counts.sum()), *row_shape, dtype=torch.float16, device=device)
-        end = 0
-        with progress(f"load {self.split.folder.name} {member}", len(counts), "images") as advance:
-            for first in range(0, len(counts), UPLOAD_SAMPLES):
-                samples = range(first, min(first + UPLOAD_SAMPLES, len(counts)))
-                part = np.concatenate([self.split.read(sample, member) for sample in samples])
-                start, end = end, end + len(part)
-                flat[start:end] = torch.from_numpy(part)
-                advance(len(samples))
-        return flat
 
 
 def _ranges(firsts: Indices, counts: Indices) -> Indices:

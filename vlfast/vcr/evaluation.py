@@ -18,7 +18,7 @@ from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.vcr.analysis import analyse, print_analysis, question_type
 from vlfast.vcr.annotations import CHOICES
-from vlfast.vcr.batches import ItemReader
+from vlfast.vcr.batches import SMALL_MEMBERS, ItemReader
 from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.scoring import score_items
@@ -73,6 +73,7 @@ def evaluate(
         require_match(checkpoint, split)
     device = choose_device(runtime.device)
     out.mkdir(parents=True, exist_ok=True)
+    split.hold(*SMALL_MEMBERS)
     questions = _questions(split)
     ids = [question["annot_id"] for question in questions]
     types = [question_type(question["tokens"]) for question in questions]

@@ -48,6 +48,7 @@ class VcrTask:
         torch.manual_seed(recipe.seed)
         self.model = start.model(recipe.dropout, recipe.object_dropout).to(device)
         self._keep_resident(device)
+        self.shard_source = None if self.reader.resident else split
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()

@@ -39,6 +39,7 @@ def evaluate(
     if split.manifest.details["built_options"]:
         say(f"{split.folder} has options that vlfast built: its metrics are not the benchmark's.")
 
+    split.hold("relevance")
     each = [_score(*pair, items, runtime) for pair in zip(checkpoints, readers, strict=True)]
     scores = (each[0] if len(each) == 1 else _ensemble(each)).cpu().numpy()
     image_ids, round_ids = reader.table["image_id"][items], reader.table["round_id"][items]

@@ -1,12 +1,12 @@
 """Reads rounds from shards: each one's context, options and image."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
+from vlfast.data.address import Location
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
@@ -47,7 +47,7 @@ def round_rules(
     }
 
 
-def open_split(data: Path, name: str) -> Split:
+def open_split(data: Location, name: str) -> Split:
     split = Split(data, name)
     if split.manifest.method != "visdial":
         raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VisDial's.")

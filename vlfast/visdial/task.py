@@ -51,12 +51,14 @@ class VisDialTask:
         self.reader = RoundReader(split, self.inputs, start.config, start.tokenizer)
         self.items = self._training_items()
         self.item_shards = split.sample_shards[self.reader.table["sample"][self.items]]
+        self.shard_source = split
         self.fingerprint = split.manifest.fingerprint
 
         self._validation: tuple[RoundReader, Indices] | None = None
         if Split.exists(recipe.data, recipe.val_split):
             val = open_split(recipe.data, recipe.val_split)
             require_match(start, val)
+            val.hold("relevance")
             reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
             self._validation = reader, self._validation_items(reader)
             self.fingerprint += val.manifest.fingerprint

@@ -1,10 +1,9 @@
 """Reads a split's pairs of a query and a response, of which each question has eight."""
 
-from pathlib import Path
-
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.data.address import Location
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
@@ -17,7 +16,7 @@ from vlfast.vcr.sharding import METHOD
 PAIRS = len(TASKS) * CHOICES  # of a question
 
 
-def open_labelled(data: Path, name: str) -> Split:
+def open_labelled(data: Location, name: str) -> Split:
     split = Split(data, name)
     if split.manifest.method != METHOD:
         raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VCR's.")
@@ -35,6 +34,7 @@ class PairReader:
     def __init__(self, split: Split, model: Checkpoint) -> None:
         self.split, self.format = split, PairFormat(model)
         require_match(model, split)
+        split.hold(*(f"{task}_pieces" for task in TASKS))
 
         def column(name: str) -> NDArray[np.integer]:  # [questions, tasks, ...]
             return np.stack([split.items[task][name] for task in TASKS], 1)

@@ -53,6 +53,7 @@ class BertTask:
         self.reader = PairReader(split, start)
         self.val_reader = PairReader(val, start) if val else None
         self.item_shards = split.sample_shards[self.reader.samples]
+        self.shard_source = None  # the reader holds every piece
         self.fingerprint = split.manifest.fingerprint + (val.manifest.fingerprint if val else "")
         self.masking = Masking(start.tokenizer, recipe.token_mask_rate, 0.0, recipe.most_masked)
 

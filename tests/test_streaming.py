@@ -1,0 +1,329 @@
+"""Remote data gives local data's results. Every address is on loopback, or a stand-in's."""
+
+import base64
+import errno
+import multiprocessing
+import shutil
+import tempfile
+import threading
+import time
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import fsspec
+import helpers
+import pytest
+import vcr_helpers
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.registry import _registry
+from streaming_helpers import FAULTS, cached_bytes, flaky, read_at_random, serve
+
+from vlfast import evaluate
+from vlfast.arguments import parse_recipe
+from vlfast.data import download, writer
+from vlfast.data.address import locate
+from vlfast.data.cache import Cache, Entry
+from vlfast.data.order import Order
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.train import train
+
+SHARDS = 12
+SHARD = "train/shard-000003.tar"
+
+
+class Absent(fsspec.AbstractFileSystem):
+    def __init__(self, **_):
+        raise ImportError
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(download, "PAUSES", (0.001,) * 5)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
+    for protocol in "s3", "gs":  # the real clients would look for credentials on the network
+        monkeypatch.setitem(_registry, protocol, Absent)
+    yield
+    for thread in threading.enumerate():
+        if thread.name == "vlfast-fetch":
+            thread.join(5)
+            assert not thread.is_alive()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """One image in each shard."""
+    root = tmp_path_factory.mktemp("served")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "SHARD_BYTES", 1)
+        helpers.write_split(root, "train", SHARDS)
+        helpers.write_split(root, "val", 5, seed=1)
+        for seed, split in enumerate(["train", "val"]):
+            vcr_helpers.World(split, 40, seed).write(root / "vcr")
+    return root
+
+
+def room(folder, count):
+    """GiB for the largest shards."""
+    return sum(sorted(path.stat().st_size for path in folder.glob("*/*.tar"))[-count:]) / 2**30
+
+
+def fetches(server, split):
+    return [count for name, count in server.requests.items() if f"{split}/shard" in name]
+
+
+def weights(run):
+    return (run / "last" / "model.safetensors").read_bytes()
+
+
+def test_a_failing_server_changes_no_result_and_secrets_stay_out(root, tiny, tmp_path, capsys):
+    local = helpers.recipe(
+        "visdial_base", root, tiny, steps=18, shuffle_window=2, out=tmp_path / "a"
+    )
+    expected = train("visdial_base", local)
+    cache, gib, sizes = tmp_path / "cache", room(root, 4), []
+    with serve(root, flaky(0)) as server:
+        url = server.url.replace("//", "//user:hunter%2F2@") + "/?signature=hunter%2F3%3D"
+        remote = replace(local, data=url, out=tmp_path / "b", cache_dir=cache, cache_gib=gib)
+        (cache / "shards").mkdir(parents=True)
+        server.watch = lambda: sizes.append(cached_bytes(cache))
+        assert train("visdial_base", remote) == expected
+        assert weights(remote.out) == weights(local.out)
+
+        server.fault = flaky(1)
+        server.requests.clear()
+        scoring = evaluate.Evaluation(out=tmp_path / "c", checkpoint=(tiny,), data=root)
+        streamed = replace(scoring, out=tmp_path / "d", data=url)
+        assert evaluate.run(streamed) == evaluate.run(scoring)
+    assert (tmp_path / "c/ranks.json").read_text() == (tmp_path / "d/ranks.json").read_text()
+    assert all(server.faults[fault] for fault in FAULTS)
+    assert gib * 2**29 < max(sizes) <= gib * 2**30
+
+    basic = "Basic " + base64.b64encode(b"user:hunter/2").decode()
+    assert server.credentials == {(basic, "signature=hunter%2F3%3D")}
+    said = capsys.readouterr().err
+    assert "Trying again" in said and "hunter" not in said + repr(remote)
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"hunter" in p.read_bytes()]
+    assert tomllib.loads((remote.out / "config.toml").read_text())["data"] == server.url
+
+
+def test_vcr_bert_reads_each_shard_once(root, tmp_path):
+    config = replace(helpers.TINY, two_stream=False)
+    init = helpers.write_checkpoint(tmp_path / "bert", config)
+    local = helpers.recipe("vcr_bert", root / "vcr", init, steps=6, out=tmp_path / "a")
+    local = replace(local, shuffle_window=3, cache_gib=room(root / "vcr", 2))
+    with serve(root) as server:
+        remote = replace(local, data=f"{server.url}/vcr", out=tmp_path / "b")
+        assert train("vcr_bert", remote) == train("vcr_bert", local)
+    assert weights(remote.out) == weights(local.out)
+    assert fetches(server, "train") == fetches(server, "val") == [1] * 5
+
+
+def test_a_run_keeps_its_window_wherever_its_data_moves(root, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlfast.arguments.REMOTE_WINDOW", 2)
+    base = helpers.recipe("visdial_base", root, tiny, steps=6, val_dialogs=1)
+
+    def run(name, **changes):
+        train("visdial_base", replace(base, out=tmp_path / name, **changes))
+        return weights(tmp_path / name)
+
+    with serve(root) as server:
+        small = {"data": server.url, "cache_gib": room(root, 4)}
+        run("remote", max_steps=2, **small)
+        run("remote", max_steps=4, data=server.url, cache_dir=tmp_path / "other")
+        assert run("remote") == run("windowed", shuffle_window=2)
+
+        run("local", max_steps=3)
+        with pytest.raises(InputError, match=r"shuffles the whole set.*--cache-gib 0\.01"):
+            run("local", **small)
+        with pytest.raises(InputError, match="shuffle_window was None and is now 2"):
+            run("local", shuffle_window=2, **small)
+        assert run("local", data=server.url) == run("whole") != weights(tmp_path / "windowed")
+        with pytest.raises(InputError, match="two windows of 3 shards"):
+            run("wide", shuffle_window=3, **small)
+
+
+def test_shards_arrive_a_window_ahead_and_once(root):
+    with serve(root) as server:
+        split = Split(locate(server.url, cache_gib=room(root, 4)), "train")
+        order = Order(split.sample_shards, 1, 0, 2)
+        stages = [stage.shards for stage in order.stages(0, SHARDS)]
+        batches = (order.batch(step)[1][0] for step in range(SHARDS))
+        for step, sample in enumerate(split.ahead(batches, order, 0, SHARDS)):
+            due = {f"train/shard-{n:06d}.tar" for stage in stages[: step // 2 + 2] for n in stage}
+            deadline = time.monotonic() + 20
+            while not due <= set(server.requests) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            assert {name for name in list(server.requests) if "shard" in name} == due
+            assert split.read_json(sample)["image_id"] == 100 + sample
+    assert fetches(server, "train") == [1] * SHARDS
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "tries"),
+    [(503, "503, after 6 tries", 6), (403, "403.*credentials", 1), (404, "no such file", 1)],
+)
+def test_a_lasting_failure_names_the_shard(root, tiny, tmp_path, fault, message, tries):
+    with serve(root, lambda name, count: fault if name == SHARD else None) as server:
+        url = f"{server.url}?key=hunter2"
+        settings = helpers.recipe("visdial_base", url, tiny, steps=9, out=tmp_path / "run")
+        with pytest.raises(InputError, match=f"{server.url}/{SHARD}: .*{message}") as caught:
+            train("visdial_base", settings)
+    assert caught.value.__context__ is None and "hunter" not in str(caught.value)
+    assert tries <= server.requests[SHARD] <= 2 * tries  # ahead of its reader, then for it
+    assert not (settings.out / "last").exists()
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, "stall", 429])
+def test_only_a_clear_answer_means_that_a_split_is_absent(root, monkeypatch, fault):
+    monkeypatch.setattr(download, "SILENT_SECONDS", 0.1 if fault == "stall" else 60)
+    with serve(root, lambda name, count: fault if count == 1 else None) as server:
+        assert Split.exists(server.url, "val")
+        assert not Split.exists(server.url, "absent")
+        with pytest.raises(InputError, match="has no split 'absent'"):
+            Split(server.url, "absent")
+        server.fault = lambda name, count: fault
+        monkeypatch.setattr(download, "PAUSES", ())
+        with pytest.raises(InputError, match=r"Cannot fetch .*/val/manifest\.json"):
+            Split.exists(server.url, "val")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        (SHARD, lambda content: content[:-1] + b"!", "SHA-256"),
+        (SHARD, lambda content: content[:-1], "but its manifest says"),
+        (SHARD, lambda content: content + b"!", "more than"),
+        ("train/index.safetensors", lambda content: content[:-1] + b"!", "SHA-256"),
+        ("train/manifest.json", lambda c: c.replace(b'256": "', b'256": "../'), "hexadecimal"),
+    ],
+)
+def test_a_corrupt_file_is_never_used(root, tmp_path, file, damage, message):
+    shutil.copytree(root / "train", tmp_path / "train")
+    (tmp_path / file).write_bytes(damage((root / file).read_bytes()))
+    with serve(tmp_path) as server, pytest.raises(InputError, match=f"{file}.*{message}"):
+        Split(locate(server.url, tmp_path / "cache"), "train").read(3, "tokens")
+    assert not list(tmp_path.glob("cache/shards/[!.]*"))
+
+
+def test_the_cache_is_keyed_by_content_and_mends_itself(root, tmp_path):
+    expected = Split(root, "train").read_json(3)
+    with serve(root) as first, serve(root) as second:
+        for server in first, second:
+            assert Split(locate(server.url, tmp_path), "train").read_json(3) == expected
+        assert list(second.requests) == ["train/manifest.json"]
+        for path in tmp_path.glob("*/[!.]*"):
+            path.write_bytes(bytes(path.stat().st_size))
+        assert Split(locate(second.url, tmp_path), "train").read_json(3) == expected
+
+
+@pytest.mark.parametrize("count", [2, SHARDS])
+def test_two_processes_share_the_cache_within_its_bound(root, tmp_path, count):
+    context, gib = multiprocessing.get_context("spawn"), room(root, count)
+    together = context.Barrier(2)
+    with serve(root) as server:
+        readers = [
+            context.Process(
+                target=read_at_random, args=(server.url, root, tmp_path, gib, seed, together)
+            )
+            for seed in range(2)
+        ]
+        for reader in readers:
+            reader.start()
+        for reader in readers:
+            reader.join(60)
+            reader.kill()
+    assert [reader.exitcode for reader in readers] == [0, 0]
+    assert (max(fetches(server, "train")) == 1) == (count == SHARDS)
+
+
+def entry(letter):
+    return Entry(letter * 64, 10, lambda path: path.write_text(letter * 10), lambda path: True)
+
+
+def test_eviction_spares_readers_claims_and_other_files(tmp_path):
+    cache = Cache(tmp_path, 20)
+    for name in "notes.txt", "e" * 64 + ".fill", "e" * 64 + ".part", "f" * 64 + ".claim":
+        (tmp_path / name).write_text("1000")  # a user's file, and what a killed run left
+
+    def present():
+        return "".join(sorted(path.name[0] for path in tmp_path.glob("[!.]*")))
+
+    with cache.open(entry("a")):
+        with cache.open(entry("b")):
+            assert cache.try_open(entry("c"), urgent=True) is None
+        cache.open(entry("c")).close()
+        assert present() == "acn"
+    with cache.claims() as claim:
+        claim(["a" * 64, "c" * 64])
+        assert cache.try_open(entry("b"), urgent=False) is None
+        cache.open(entry("b")).close()  # or two runs could wait for each other for ever
+    assert present() in ("abn", "bcn")
+
+
+@pytest.mark.parametrize(("protocol", "extra"), [("s3", "s3"), ("gs", "gcs"), ("http", "http")])
+def test_a_missing_package_names_its_extra(monkeypatch, protocol, extra):
+    monkeypatch.setitem(_registry, protocol, Absent)
+    with pytest.raises(InputError, match=rf"pip install 'vlfast\[{extra}\]'"):
+        Split(f"{protocol}://127.0.0.1/data", "train")
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gs"])
+def test_buckets_through_a_stand_in(root, monkeypatch, protocol):
+    failures = [TimeoutError(), None, ConnectionResetError(), None, None, OSError(errno.ENOSPC, "")]
+
+    class Bucket(fsspec.AbstractFileSystem):
+        cachable = False
+
+        def _open(self, path, mode="rb", **_):
+            if failures and (failure := failures.pop(0)):
+                raise failure
+            return LocalFileSystem().open(root / path.partition("bucket/")[2])
+
+        def isdir(self, path):
+            return False
+
+    monkeypatch.setitem(_registry, protocol, Bucket)
+    split = Split(f"{protocol}://bucket", "train")
+    assert split.read_json(3) == Split(root, "train").read_json(3)
+    with pytest.raises(InputError, match=r"shard-000004\.tar: No space left.*--cache-dir"):
+        split.read_json(4)
+    assert not Split.exists(f"{protocol}://bucket", "absent")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "pipe:cat hunter2",
+        "simplecache::http://127.0.0.1/hunter2",
+        "http://127.0.0.1/a::file://hunter2",
+        "ftp://user:hunter2@127.0.0.1/a",
+        "http://user:hunter2/x@127.0.0.1/a",
+        "http://user:2/hunter2@127.0.0.1/a",
+        "http://127.0.0.1/a#hunter2",
+        "http:/127.0.0.1/a?hunter2",
+        "s3://key:hunter2@bucket/a",
+        "gs://bucket/a?hunter2",
+        Path("http://127.0.0.1/a?hunter2"),
+    ],
+)
+def test_other_addresses_are_refused_without_being_repeated(data):
+    with pytest.raises(InputError) as caught:
+        locate(data)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_flags_and_toml_keep_an_address_whole(tmp_path, capsys):
+    url, path = "https://user:hunter2@127.0.0.1:8/a%20b?x=hunter2", tmp_path / "run.toml"
+    path.write_text(f'data = "{url}"\ncache_gib = 3')
+    for source in ["--data", url, "--cache-gib", "3"], ["--config", str(path)]:
+        data = parse_recipe(["--recipe", "visdial_base", *source, "--cache-dir", "c"])[1].data
+        assert (data.secret_url, data.cache_dir, data.cache_gib) == (url, Path("c"), 3)
+    assert parse_recipe(["--recipe", "visdial_base", "--data", "a:b"])[1].data == Path("a:b")
+    for flags in ["--config", str(path), "--help"], ["--data", f"{url}#x"]:
+        with pytest.raises((SystemExit, InputError)) as caught:
+            parse_recipe(["--recipe", "visdial_base", *flags])
+        assert "hunter2" not in "".join([*capsys.readouterr(), str(caught.value)])

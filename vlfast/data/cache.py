@@ -1,0 +1,181 @@
+"""A folder of bounded size, shared by threads and processes through `flock`.
+
+    KEY          complete content; whoever reads it holds a shared lock, which bars its eviction
+    KEY.part     content on its way, renamed once it is checked
+    KEY.fill     locked by the one who writes KEY.part; it holds the bytes reserved
+    ID.claim     locked by a reader; it lists the keys that the reader will soon need
+    .lock        held while any of these is created, counted or removed
+
+Locks end with their process, so what a killed run leaves is recognised and removed.
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+from vlfast.console import say_once
+
+KEY = re.compile(r"[0-9a-f]{64}")
+OURS = re.compile(rf"({KEY.pattern})(|\.fill|\.claim)")  # nothing else is counted or removed
+POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int  # bytes
+    write: Callable[[Path], None]  # writes the right content, or raises
+    is_intact: Callable[[Path], bool]
+
+
+class Cache:
+    """Unless `strict`, files in use may take it past its capacity, and nobody waits for room."""
+
+    def __init__(self, folder: Path, capacity: int, strict: bool = True) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.capacity, self._strict = folder.absolute(), capacity, strict
+        self._checked: set[str] = set()
+
+    def open(self, entry: Entry) -> FileIO:
+        """The content, which stays in the cache until the file is closed."""
+        while (file := self.try_open(entry, urgent=True)) is None:
+            time.sleep(POLL_SECONDS)
+        return file
+
+    def try_open(self, entry: Entry, urgent: bool) -> FileIO | None:
+        """None if there is no room yet. Only an urgent reader evicts what others have claimed."""
+        path = self.folder / entry.key
+        if entry.key in self._checked and (file := _pinned(path)):
+            return file
+        fill, part = path.with_suffix(".fill"), path.with_suffix(".part")
+        while True:
+            with self._guard():
+                file, filling = _pinned(path), _in_use(fill)
+                if filling:
+                    lock = FileIO(fill)
+                elif not file:
+                    if not self._make_room(entry.size, urgent):
+                        return None
+                    fill.write_text(str(entry.size))
+                    lock = _locked(fill)
+                    break
+            if filling:
+                with lock:
+                    fcntl.flock(lock, fcntl.LOCK_SH)
+            if file:
+                if entry.key in self._checked or entry.is_intact(path):
+                    self._checked.add(entry.key)
+                    return file
+                with file, self._guard():
+                    if os.fstat(file.fileno()).st_nlink:  # or another has already replaced it
+                        path.unlink()
+        with lock:
+            try:
+                entry.write(part)
+                with self._guard():
+                    part.replace(path)
+                    fill.unlink()
+                    self._checked.add(entry.key)
+                    return _pinned(path)
+            except BaseException:
+                with self._guard():
+                    part.unlink(missing_ok=True)
+                    fill.unlink(missing_ok=True)
+                raise
+
+    @contextmanager
+    def claims(self) -> Iterator[Callable[[Iterable[str]], None]]:
+        """Gives a function that sets which keys this reader needs next."""
+        path = self.folder / f"{secrets.token_hex(32)}.claim"
+
+        def claim(keys: Iterable[str]) -> None:
+            keys = list(keys)
+            with self._guard():
+                path.write_text(" ".join(keys))
+                for key in keys:
+                    with suppress(FileNotFoundError):
+                        os.utime(self.folder / key)
+
+        with self._guard():
+            lock = _locked(path)
+        with lock:
+            try:
+                yield claim
+            finally:
+                with self._guard():
+                    path.unlink(missing_ok=True)
+
+    def _guard(self) -> FileIO:
+        return _locked(self.folder / ".lock")
+
+    def _make_room(self, size: int, urgent: bool) -> bool:
+        """Evicts the files that were wanted longest ago."""
+        files, claimed, excess = {}, set(), size - self.capacity
+        for path in list(self.folder.iterdir()):
+            if not OURS.fullmatch(path.name):
+                continue
+            if not path.suffix:
+                files[path] = path.stat()
+                excess += files[path].st_size
+            elif not _in_use(path):
+                path.with_suffix(".part").unlink(missing_ok=True)
+                path.unlink()
+            elif path.suffix == ".fill":
+                excess += int(path.read_text())
+            else:
+                claimed.update(path.read_text().split())
+        for path in sorted(files, key=lambda path: (path.name in claimed, files[path].st_mtime_ns)):
+            if excess <= 0 or (path.name in claimed and not urgent):
+                break
+            with FileIO(path, "r+") as file:
+                if not _try_lock(file):
+                    continue
+                path.unlink()
+            excess -= files[path].st_size
+            if path.name in claimed:
+                say_once(
+                    f"The cache in {self.folder} is too small for all that is being read, so some "
+                    "shards will be fetched again. Raise --cache-gib."
+                )
+        return excess <= 0 or not self._strict
+
+
+def _locked(path: Path) -> FileIO:
+    file = FileIO(path, "a")
+    fcntl.flock(file, fcntl.LOCK_EX)
+    return file
+
+
+def _try_lock(file: FileIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _in_use(path: Path) -> bool:
+    try:
+        with FileIO(path, "r+") as file:
+            return not _try_lock(file)
+    except FileNotFoundError:
+        return False
+
+
+def _pinned(path: Path) -> FileIO | None:
+    try:
+        file = FileIO(path)
+    except FileNotFoundError:
+        return None
+    fcntl.flock(file, fcntl.LOCK_SH)
+    if os.fstat(file.fileno()).st_nlink:
+        return file
+    file.close()  # evicted between the two calls
+    return None

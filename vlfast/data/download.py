@@ -1,0 +1,128 @@
+"""Fetches one remote file through fsspec, trying again after failures that may pass."""
+
+import errno
+import functools
+import itertools
+import os
+import random
+import ssl
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+import msgspec
+
+from vlfast.console import say
+from vlfast.data.address import EXTRAS, Address
+from vlfast.data.files import file_sha256
+from vlfast.errors import InputError
+
+T = TypeVar("T")
+
+PAUSES = (0.5, 1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # seconds, at most, before each further try
+SILENT_SECONDS = 60.0  # after which an HTTP connection counts as dropped
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+class _Damaged(Exception):
+    """What arrived is not what was expected. Its message holds nothing from the address."""
+
+
+class _SizeLimit(fsspec.Callback):  # type: ignore[misc]
+    """Keeps a download within the room that the cache has reserved for it."""
+
+    def __init__(self, limit: int | None) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def call(self, *_: object, **__: object) -> None:
+        if self.limit is not None and max(self.value, self.size or 0) > self.limit:
+            raise _Damaged(f"it has more than the {self.limit:,} bytes that its manifest says")
+
+
+def fetch_json(address: Address) -> bytes | None:
+    """None only if the server says that there is no such file."""
+    files = _filesystem(address)
+
+    def attempt() -> bytes | None:
+        try:  # not `exists`, which answers False to any failure
+            content: bytes = files.cat_file(address.secret_url)
+        except FileNotFoundError:
+            return None
+        try:  # without a Content-Length, nothing else shows that a body was cut
+            msgspec.json.decode(content.decode("utf-8-sig"))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise _Damaged("it is not complete JSON") from None
+        return content
+
+    return _retried(address, attempt)
+
+
+def download(address: Address, sha256: str, size: int | None, path: Path) -> None:
+    files = _filesystem(address)
+
+    def attempt() -> None:
+        files.get_file(address.secret_url, str(path), callback=_SizeLimit(size))
+        if size is not None and (found := path.stat().st_size) != size:
+            raise _Damaged(f"it has {found:,} bytes, but its manifest says {size:,}")
+        if file_sha256(path) != sha256:
+            raise _Damaged("its SHA-256 is not the one in its manifest")
+
+    _retried(address, attempt)
+
+
+def _filesystem(address: Address) -> Any:
+    try:
+        options = _http_options(SILENT_SECONDS) if address.is_http else {}
+        return fsspec.filesystem(address.protocol, **options)
+    except ImportError:
+        raise InputError(
+            f"Reading {address} needs a package that is not installed. Run "
+            f"`pip install 'vlfast[{EXTRAS[address.protocol]}]'`."
+        ) from None
+
+
+@functools.cache
+def _http_options(seconds: float) -> dict[str, Any]:
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
+    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True}}
+
+
+def _retried(address: Address, attempt: Callable[[], T]) -> T:
+    for tries in itertools.count(1):
+        try:
+            return attempt()
+        except Exception as error:  # each protocol's client has classes of its own
+            cause, remedy = _diagnose(error)
+        if remedy or tries > len(PAUSES):
+            break
+        pause = PAUSES[tries - 1] * random.uniform(0.5, 1)  # so that nodes do not return together
+        say(f"{address}: {cause}. Trying again in {pause:.1f} s.")
+        time.sleep(pause)
+    if not remedy:
+        cause += f", after {tries} tries"
+        remedy = "Check the connection and the server's copy, then repeat the command."
+    raise InputError(f"Cannot fetch {address}: {cause}. {remedy}")
+
+
+def _diagnose(error: Exception) -> tuple[str, str | None]:
+    """The cause, and the remedy if waiting is none. A client's own words may quote secrets."""
+    access = "Check the address and its credentials, which a run folder does not keep."
+    status, number = getattr(error, "status", None), getattr(error, "errno", None)
+    if isinstance(error, _Damaged):
+        return str(error), None
+    if isinstance(status, int) and status >= 400:
+        return f"HTTP status {status}", None if status >= 500 or status in (408, 429) else access
+    if isinstance(error, FileNotFoundError):
+        return "there is no such file", "Copy the split to the server again."
+    if isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError":
+        return "access is denied", access
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return "the server's certificate is not trusted", "Name its authority in SSL_CERT_FILE."
+    if number in DISK_ERRORS:
+        return os.strerror(number), "Lower --cache-gib, or choose another --cache-dir."
+    return type(error).__name__, None
