@@ -1,12 +1,15 @@
-"""Converts annotations and features into the indexed WebDataset shards that training reads."""
+"""Converts annotations and features into indexed WebDataset shards, and checks them."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
 from vlfast.console import run_command
+from vlfast.data.address import NOT_A_FOLDER
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.errors import InputError
 from vlfast.vcr.inputs import VcrInputs
 
 
@@ -46,10 +49,43 @@ def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
     shard_vcr(inputs)
 
 
+@dataclass(frozen=True)
+class DataSet:
+    folder: tyro.conf.Positional[Path | None] = None
+    """The data set's folder, which has one subfolder a split."""
+    data: Path | None = None
+    """The same, as a flag."""
+    split: str | None = None
+    """One split. By default all."""
+
+    @property
+    def path(self) -> Path:
+        folders = {folder for folder in (self.folder, self.data) if folder}
+        if len(folders) != 1:
+            raise InputError("Name one data set's folder, either by itself or as --data.")
+        if NOT_A_FOLDER.match(str(path := folders.pop())):
+            raise InputError("This command reads local folders. Copy the data set to one first.")
+        return path
+
+
+def verify(given: Annotated[DataSet, tyro.conf.arg(name="")]) -> None:
+    """Checks every file of a data set against its manifest."""
+    from vlfast.data.verify import verify_splits
+
+    verify_splits(given.path, given.split)
+
+
+def inspect(given: Annotated[DataSet, tyro.conf.arg(name="")]) -> None:
+    """Summarises a data set: its sources, sizes and lengths."""
+    from vlfast.data.summary import summarise
+
+    summarise(given.path, given.split)
+
+
 def main() -> None:
     run_command(
         lambda: tyro.extras.subcommand_cli_from_dict(
-            {"visdial": visdial, "vcr": vcr},
+            {"visdial": visdial, "vcr": vcr, "verify": verify, "inspect": inspect},
             description=__doc__,
             config=(tyro.conf.FlagCreatePairsOff,),
         )

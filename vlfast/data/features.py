@@ -34,13 +34,14 @@ class ImageFeatures:
             source.check_repeats(image_id)
 
     def __iter__(self) -> Iterator[Members]:
-        expected = None
-        for image_id, members in zip(self._image_ids, self._read_ahead(), strict=True):
-            widths = " and ".join(
-                f"{members[name].shape[1]} {name}"
-                for name in ("features", "classes")
-                if name in members
-            )
+        return self.starting_at(0)
+
+    def starting_at(self, start: int) -> Iterator[Members]:
+        """Skips the images before `start`, except that the first still sets the widths."""
+        image_ids = self._image_ids[start:]
+        expected = _widths(self._read(self._image_ids[0])) if start else None
+        for image_id, members in zip(image_ids, self._read_ahead(image_ids), strict=True):
+            widths = _widths(members)
             expected = expected or widths
             if widths != expected:
                 raise InputError(
@@ -50,11 +51,11 @@ class ImageFeatures:
                 )
             yield members
 
-    def _read_ahead(self) -> Iterator[Members]:
+    def _read_ahead(self, image_ids: Sequence[int]) -> Iterator[Members]:
         threads = min(os.cpu_count() or 1, 8)  # reading, base64 and casts release the GIL
         pending: deque[Future[Members]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for image_id in self._image_ids:
+            for image_id in image_ids:
                 pending.append(pool.submit(self._read, image_id))
                 if len(pending) > 4 * threads:
                     yield pending.popleft().result()
@@ -66,3 +67,9 @@ class ImageFeatures:
             return half_precision(region_rows(self._source.read(image_id)))
         except InputError as error:
             raise InputError(f"{self._source.where(image_id)}: {error}") from None
+
+
+def _widths(members: Members) -> str:
+    return " and ".join(
+        f"{members[name].shape[1]} {name}" for name in ("features", "classes") if name in members
+    )

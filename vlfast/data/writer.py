@@ -1,4 +1,7 @@
-"""Writes a split in a hidden folder, and gives that its name once it is complete."""
+"""Writes a split in a hidden folder, and gives that its name once it is complete.
+
+A conversion that stops leaves its finished shards there, for the same conversion to keep.
+"""
 
 import functools
 import hashlib
@@ -21,6 +24,8 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from vlfast.console import progress, say
+from vlfast.data.journal import Job, Partial, Receipt, digests
 from vlfast.data.manifest import (
     FORMAT_VERSION,
     INDEX,
@@ -31,6 +36,7 @@ from vlfast.data.manifest import (
     shard_name,
 )
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.verify import file_problem
 from vlfast.errors import InputError
 
 SHARD_BYTES = 256 << 20  # a shard ends with the sample that takes it past this
@@ -92,10 +98,12 @@ def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
 
 
 class SplitWriter:
-    """Takes samples through `add`, then `finish`. Get one from `write_split`."""
+    """Call `resume` if that is possible, `add` for each sample that is left, then `finish`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, partial: Partial, inputs: Job | None) -> None:
+        self._partial, self._folder = partial, partial.split
+        self._inputs = inputs
+        self._begun = self._resumable = False
         self._file: _HashedFile | None = None
         self._tar: Any = None
         self._shards: list[Shard] = []
@@ -103,8 +111,41 @@ class SplitWriter:
         self._shard_samples = 0
         self._spans: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
+    def resume(self, **derived: Any) -> int:
+        """How many samples an earlier run of the same conversion left in finished shards.
+
+        `derived` names whatever else decides the shards, and the inputs' files do not show. Shards
+        of any other conversion are deleted, so call this after the checks that a typo would fail.
+        """
+        job = None
+        if self._inputs is not None:
+            job = self._inputs | digests(derived | {"format": (FORMAT_VERSION, SHARD_BYTES)})
+        self._begun, self._resumable = True, job is not None
+        before, receipts = self._partial.read()
+        if job is not None and job == before:
+            self._partial.keep([job, *self._adopt(receipts)])
+            return sum(shard.samples for shard in self._shards)
+        if receipts:
+            changed = sorted({name for name, _ in before.items() ^ (job or {}).items()})
+            say(
+                f"Starting over, as the shards in {self._partial.folder} come from other inputs "
+                f"or settings. Changed: {', '.join(changed).replace('_', ' ')}."
+            )
+        if self._partial.folder.exists():
+            shutil.rmtree(self._partial.folder)
+        self._folder.mkdir(parents=True)
+        if job is not None:
+            self._partial.append(job)
+        return 0
+
+    def rows(self, member: str) -> NDArray[np.int64]:
+        """How many rows of `member` each sample has, kept ones too."""
+        return np.array(self._spans[member][1::2], np.int64)
+
     def add(self, key: str, record: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Stores `record` as KEY.json, and each array as KEY.NAME.npy."""
+        if not self._begun:
+            raise RuntimeError("the writer was given inputs, so `resume` comes first")
         members = {name: Member(a.dtype.str, a.shape[1:]) for name, a in arrays.items()}
         if self._members is None:
             self._members = members
@@ -155,8 +196,35 @@ class SplitWriter:
         return manifest
 
     def close(self) -> None:
+        """Deletes what no later run could keep."""
         if self._file is not None:
             self._file.close()
+            (self._folder / shard_name(len(self._shards))).unlink(missing_ok=True)
+        if not (self._folder.exists() and self._partial.read()[1]):
+            shutil.rmtree(self._partial.folder, ignore_errors=True)
+        elif self._shards:
+            say(
+                f"{len(self._shards):,} finished shards stay in {self._partial.folder}. Repeat the "
+                "command to go on from them."
+            )
+
+    def _adopt(self, receipts: list[Receipt]) -> list[Receipt]:
+        """Takes over the finished shards, up to the first that is no longer as it was written."""
+        if not receipts:
+            return []
+        with progress("Checking finished shards", len(receipts), "shards") as advance:
+            for number, receipt in enumerate(receipts):
+                shard, path = receipt.shard, self._folder / shard_name(number)
+                if file_problem(path, shard.sha256, shard.size):
+                    say(f"{path} is missing or damaged. It and later shards are made again.")
+                    break
+                self._shards.append(shard)
+                self._members = receipt.members
+                for name, spans in receipt.spans.items():
+                    self._spans[name].frombytes(spans)
+                advance()
+        say(f"Resuming after {len(self._shards):,} finished shards.")
+        return receipts[: len(self._shards)]
 
     def _save(self, name: str, content: bytes) -> str:
         with closing(_HashedFile(self._folder / name)) as file:
@@ -185,16 +253,25 @@ class SplitWriter:
     def _close_shard(self) -> None:
         if self._file is not None:
             self._tar.close()
-            self._shards.append(Shard(self._shard_samples, self._file.tell(), self._file.finish()))
+            shard = Shard(self._shard_samples, self._file.tell(), self._file.finish())
             self._file, self._shard_samples = None, 0
+            if self._resumable:
+                spans = {n: s[-2 * shard.samples :].tobytes() for n, s in self._spans.items()}
+                self._partial.append(Receipt(shard, self._members or {}, spans))
+            self._shards.append(shard)
 
 
 @contextmanager
-def write_split(data_dir: Path, name: str, overwrite: bool = False) -> Iterator[SplitWriter]:
-    """The split appears, or replaces the old one, only when the block ends without an error."""
+def write_split(
+    data_dir: Path, name: str, overwrite: bool = False, inputs: Mapping[str, Any] | None = None
+) -> Iterator[SplitWriter]:
+    """The split appears, or replaces the old one, only when the block ends without an error.
+
+    `inputs` makes it resumable. They are the paths and settings that the block will read, by name.
+    """
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise InputError(f"{name!r} cannot name a split. Use a plain word such as train or val.")
-    folder, partial, old = (data_dir / f for f in (name, f".{name}.partial", f".{name}.old"))
+    folder, old, partial = data_dir / name, data_dir / f".{name}.old", Partial(data_dir, name)
     data_dir.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(data_dir / f".{name}.lock").acquire(blocking=False)
@@ -203,24 +280,27 @@ def write_split(data_dir: Path, name: str, overwrite: bool = False) -> Iterator[
     with lock:
         if old.exists() and not folder.exists():  # killed between the two renames below
             old.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+        if not partial.split.exists():  # killed after them
+            shutil.rmtree(partial.folder, ignore_errors=True)
         _check_replaceable(folder, overwrite)
-        for leftover in partial, old:
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        writer = SplitWriter(partial)
+        # The files are noted before they are read, so that the next run sees any edit since.
+        writer = SplitWriter(partial, None if inputs is None else digests(inputs))
         try:
+            (partial.split / MANIFEST).unlink(missing_ok=True)
+            if inputs is None:
+                writer.resume()
             yield writer
-            if not (partial / MANIFEST).exists():
+            if not (partial.split / MANIFEST).exists():
                 raise RuntimeError("the writer was never finished")
             if folder.exists():
                 folder.rename(old)
-            partial.rename(folder)
+            partial.split.rename(folder)
             shutil.rmtree(old, ignore_errors=True)
         except OSError as error:
             raise InputError(f"Sharding stopped, and {folder} is unchanged: {error}") from error
         finally:
             writer.close()
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _check_replaceable(folder: Path, overwrite: bool) -> None:

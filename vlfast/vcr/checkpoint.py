@@ -62,6 +62,9 @@ class Description:
     feature_source: str | None
     embedding_source: str
     model: Config
+    # As the flags of `python -m vlfast.shard vcr`:
+    distinct_names: bool = False
+    relaxed_matching: bool = False
 
 
 @dataclass(frozen=True)

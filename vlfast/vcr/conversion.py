@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from vlfast.console import say
 from vlfast.data.manifest import Manifest
@@ -9,15 +10,17 @@ from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUA
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.vcr.annotations import NewTags, Question, read_questions
-from vlfast.vcr.detections import Detections, read_released_tags
+from vlfast.vcr.detections import Detections, locate, read_released_tags
 from vlfast.vcr.features import EmbeddingFiles, FeatureFiles
-from vlfast.vcr.inputs import VcrInputs
+from vlfast.vcr.inputs import VcrInputs, flag
 from vlfast.vcr.new_tags import tag_questions
 from vlfast.vcr.sharding import Embeddings, Images, add_questions
+from vlfast.vcr.switches import require_switch
 
 
 def shard_vcr(given: VcrInputs) -> None:
-    with write_split(given.out, given.split, given.overwrite) as writer, ExitStack() as files:
+    writing = write_split(given.out, given.split, given.overwrite, _deciding(given))
+    with writing as writer, ExitStack() as files:
         questions = read_questions(given.annotations)
         detections = Detections(given.detections, questions) if given.detections else None
         source = given.feature_source or VISUAL_GENOME
@@ -47,6 +50,7 @@ def shard_vcr(given: VcrInputs) -> None:
             embeddings,
             new_tags,
             given.distinct_names,
+            given.relaxed_matching,
         )
     say(f"Wrote {given.out / given.split}: {_describe(manifest)}.")
     if given.split == "test" and questions[0].answer_label is not None:
@@ -56,6 +60,14 @@ def shard_vcr(given: VcrInputs) -> None:
         )
 
 
+def _deciding(given: VcrInputs) -> dict[str, Any]:
+    """The flags that decide the shards. `add_questions` adds what the rest amount to."""
+    others = {"split", "out", "overwrite", "device", "feature_source"}  # in no shard
+    others |= {"bert", "text_encoder", "tag_pickles"}  # these count by content
+    values = vars(given) | {"detections": given.detections and locate(given.detections)}
+    return {flag(name): value for name, value in values.items() if name not in others}
+
+
 def _text_sources(
     given: VcrInputs, questions: Sequence[Question], files: ExitStack
 ) -> tuple[Tokenizer, Embeddings | None]:
@@ -63,8 +75,10 @@ def _text_sources(
         from vlfast.vcr.bert.embedding import Embedder  # imports torch
 
         embedder = Embedder(given.bert, given.device)
-        source = embedder.source + "+distinct-names" * given.distinct_names
-        return embedder.tokenizer, Embeddings(source, lambda _, pairs: embedder.embed(pairs))
+        names = embedder.distinct_names, given.distinct_names
+        require_switch("distinct_names", *names, given.bert, given.out / given.split)
+        computed = Embeddings(embedder.source, lambda _, pairs: embedder.embed(pairs))
+        return embedder.tokenizer, computed
     embeddings = None
     if given.answer_embeddings and given.rationale_embeddings:
         paths = given.answer_embeddings, given.rationale_embeddings

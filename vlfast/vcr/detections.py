@@ -26,13 +26,18 @@ _Matches = dict[_Index, Annotated[list[_Index], msgspec.Meta(min_length=1)]]
 _PerChoice = Annotated[list[_Matches], msgspec.Meta(min_length=CHOICES, max_length=CHOICES)]
 
 
+def locate(path: Path) -> Path:
+    """The file that `--detections` means. The test split's was released with a stray underscore."""
+    if path.name in TEST_NAMES and not path.exists():
+        return next(filter(Path.exists, map(path.with_name, TEST_NAMES)), path)
+    return path
+
+
 class Detections:
     """The class of each detection, for every image that the questions ask about."""
 
     def __init__(self, path: Path, questions: Sequence[Question]) -> None:
-        if path.name in TEST_NAMES and not path.exists():  # released with a stray underscore
-            path = next(filter(Path.exists, map(path.with_name, TEST_NAMES)), path)
-        self.path = path
+        self.path = path = locate(path)
         listed: dict[int, list[int]] = {}
         for number, line in read_lines(path):
             if fields := [field.strip('"') for field in line.decode(errors="replace").split()]:

@@ -70,10 +70,10 @@ class VcrInputs:
         given = {name for name, value in vars(self).items() if value}
         for name, needed in NEEDS.items():
             if name in given and needed not in given:
-                raise InputError(f"{_flag(name)} needs {_flag(needed)}. Give both or neither.")
+                raise InputError(f"{flag(name)} needs {flag(needed)}. Give both or neither.")
         for (one, other), reason in EXCLUDES.items():
             if {one, other} <= given:
-                raise InputError(f"Give {_flag(one)} or {_flag(other)}, not both: {reason}.")
+                raise InputError(f"Give {flag(one)} or {flag(other)}, not both: {reason}.")
         if self.new_tag_features and not (self.tag_pickles or self.object_vocab):
             raise InputError(
                 "--new-tag-features needs the tags that point to them. Give --detections and "
@@ -81,5 +81,5 @@ class VcrInputs:
             )
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -6,13 +6,14 @@ from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.vcr.batches import embedding_width
 from vlfast.vcr.checkpoint import Checkpoint, Description
+from vlfast.vcr.switches import require_switch
 
 ENCODER_INPUTS = ("encoder.lstm.weight_ih", "query_encoder.lstm.weight_ih")
 RAW_FEATURE_WEIGHTS = (*ENCODER_INPUTS, "object_attention.", "reasoner.lstm.weight_ih_l0")
 
 
 def for_split(description: Description, split: Split) -> Description:
-    """Describes the same model on the split's features and embeddings."""
+    """Describes the same model on the split's features, embeddings, names and tags."""
     manifest = split.manifest
     assert manifest.feature_width is not None
     model = replace(
@@ -25,6 +26,8 @@ def for_split(description: Description, split: Split) -> Description:
         feature_source=manifest.feature_source,
         embedding_source=manifest.details["embedding_source"],
         model=model,
+        distinct_names=manifest.details["distinct_names"],
+        relaxed_matching=manifest.details["relaxed_matching"],
     )
 
 
@@ -41,6 +44,15 @@ def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> Non
         raise InputError(
             f"{split.folder} has no new tags, which the model reads. Shard it again with them, or "
             "use a model that was trained with --no-new-tags."
+        )
+    for name in ["distinct_names"] + ["relaxed_matching"] * expected.new_tags:
+        require_switch(
+            name,
+            getattr(expected, name),
+            getattr(found, name),
+            checkpoint.source,
+            split.folder,
+            remedy,
         )
 
 

@@ -76,13 +76,24 @@ def add_questions(
     embeddings: Embeddings | None,
     new_tags: Sequence[Sequence[NewTags]] | None,
     distinct_names: bool = False,
+    relaxed_matching: bool = False,
 ) -> Manifest:
-    """Fills and finishes an open split."""
+    """Fills and finishes an open split. `relaxed_matching` records how `new_tags` were found."""
     pieces = _WordPieces(questions, tokenizer)
+    embedding_source = embeddings.source if embeddings else None
+    kept = writer.resume(word_pieces=pieces.by_word, new_tags=new_tags, embeddings=embedding_source)
+    left = set(list(dict.fromkeys(question.image for question in questions))[kept:])
     tables = {task: _ItemTable() for task in TASKS}
     samples = itertools.count()
-    with progress(f"Sharding {split}", len(questions), "questions") as advance:
+    done = sum(question.image not in left for question in questions)
+    with progress(f"Sharding {split}", len(questions), "questions", done) as advance:
         for chunk in _chunks(questions, new_tags, distinct_names):
+            for image in [image for image in chunk if image not in left]:
+                sample = _Sample(next(samples), chunk[image], questions)
+                for item in chunk.pop(image):  # its shard is kept, and only the tables lack it
+                    tables[item.task].add(*sample.add(item, [*map(pieces.of, item.words)], None))
+            if not chunk:
+                continue
             items = [item for of_image in chunk.values() for item in of_image]
             split_items = [[pieces.of(words) for words in item.words] for item in items]
             pairs = [(query, r) for query, *responses in split_items for r in responses]
@@ -104,7 +115,9 @@ def add_questions(
         tokenizer,
         images.source if images else None,
         {
-            "embedding_source": embeddings.source if embeddings else None,
+            "embedding_source": embedding_source,
+            "distinct_names": distinct_names,
+            "relaxed_matching": relaxed_matching,
             "new_tags": new_tags is not None,
             "new_tag_shares": _new_tag_shares(questions, new_tags) if new_tags else {},
         },
@@ -144,14 +157,14 @@ class _WordPieces:
         for question in questions:
             tokens = itertools.chain(question.objects, *question.sentences)
             words.update([token for token in tokens if isinstance(token, str)])
-        ids, offsets = tokenizer.encode(texts := list(words))
-        self._pieces = {
+        ids, offsets = tokenizer.encode(texts := sorted(words))
+        self.by_word = {
             word: ids[start:end].tolist()
             for word, (start, end) in zip(texts, itertools.pairwise(offsets), strict=True)
         }
 
     def of(self, words: list[str]) -> Pieces:
-        split = [self._pieces[word] for word in words]
+        split = [self.by_word[word] for word in words]
         return (
             np.fromiter(itertools.chain.from_iterable(split), np.int32),
             np.fromiter(map(len, split), np.int32),

@@ -4,7 +4,7 @@ A sample's utterances are the caption, Q1, A1, ..., Qn, An, and then each scored
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +37,12 @@ def shard_visdial(
     """Writes the split `out/split`. With no features it holds text alone."""
     if feature_source and not features:
         raise InputError("--feature-source describes --features. Give both or neither.")
-    with write_split(out, split, overwrite) as writer:
+    inputs = {"--dialogs": dialogs, "--dense": dense, "--features": features}
+    with write_split(out, split, overwrite, inputs) as writer:
         dense_rounds = read_dense(dense) if dense else None
         given = read_dialogs(dialogs)
         image_ids = given.image_ids.tolist()
-        images: Iterable[Members] = itertools.repeat({}, len(image_ids))
-        if features:
-            images = ImageFeatures(features, image_ids)
+        source = ImageFeatures(features, image_ids) if features else None
         relevance: dict[int, NDArray[np.float32]] = {}  # by dialog
         dense_positions = np.empty(0, np.int64)
         if dense_rounds:
@@ -54,18 +53,22 @@ def shard_visdial(
         complete = build_options(given)
         text = _Text(complete, tokenizer)
 
-        regions = np.zeros(len(image_ids), np.int32)
+        kept = writer.resume(
+            word_pieces=(text.ids, text.captions, text.turns, text.answers),
+            built_options=None if complete is given else complete.options,
+        )
+        images = source.starting_at(kept) if source else itertools.repeat({}, len(image_ids) - kept)
         no_relevance = np.empty(0, np.float32)
-        with progress(f"Sharding {split}", len(image_ids), "dialogs") as advance:
-            for sample, image in enumerate(images):
+        with progress(f"Sharding {split}", len(image_ids), "dialogs", kept) as advance:
+            for sample, image in enumerate(images, kept):
                 arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
                 writer.add(f"{image_ids[sample]:012d}", text.record(sample), arrays | image)
-                regions[sample] = len(image.get("boxes", ()))
                 advance()
 
         rounds = text.items()
         rounds["dense"] = np.isin(complete.scored, dense_positions).astype(np.int32)
-        rounds["regions"] = regions[rounds["sample"]]
+        regions = writer.rows("boxes") if source else np.zeros(len(image_ids))
+        rounds["regions"] = regions[rounds["sample"]].astype(np.int32)
         manifest = writer.finish(
             METHOD,
             {"rounds": rounds},

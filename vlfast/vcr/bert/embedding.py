@@ -59,6 +59,7 @@ class Embedder:
             )
         self.tokenizer, self.width = loaded.tokenizer, loaded.config.hidden_size
         self.source = embedding_source(loaded)
+        self.distinct_names: bool | None = loaded.inputs.get("distinct_names")
         self._name = loaded.source
 
         model, dtype = Model(loaded.config), compute_dtype(precision, self.device)

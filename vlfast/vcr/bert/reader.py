@@ -12,6 +12,7 @@ from vlfast.models.provenance import require_match
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.bert.pairs import PairFormat
 from vlfast.vcr.sharding import METHOD
+from vlfast.vcr.switches import require_switch
 
 PAIRS = len(TASKS) * CHOICES  # of a question
 
@@ -34,6 +35,8 @@ class PairReader:
     def __init__(self, split: Split, model: Checkpoint) -> None:
         self.split, self.format = split, PairFormat(model)
         require_match(model, split)
+        names = model.inputs.get("distinct_names"), split.manifest.details["distinct_names"]
+        require_switch("distinct_names", *names, model.source, split.folder)
         split.hold(*(f"{task}_pieces" for task in TASKS))
 
         def column(name: str) -> NDArray[np.integer]:  # [questions, tasks, ...]

@@ -51,6 +51,8 @@ class BertTask:
         else:
             start = load_start(recipe.init, recipe.model_config, recipe.text_encoder)
         self.reader = PairReader(split, start)
+        names = split.manifest.details["distinct_names"]
+        start = replace(start, inputs={ADAPTED: True, "distinct_names": names})
         self.val_reader = PairReader(val, start) if val else None
         self.item_shards = split.sample_shards[self.reader.samples]
         self.shard_source = None  # the reader holds every piece
@@ -58,7 +60,7 @@ class BertTask:
         self.masking = Masking(start.tokenizer, recipe.token_mask_rate, 0.0, recipe.most_masked)
 
         self.model = starting_model(start, recipe.seed, recipe.dropout).to(device)
-        self._description = replace(start, weights={}, inputs={ADAPTED: True})
+        self._description = replace(start, weights={})
         dtype = compute_dtype(recipe.precision, device)
         self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
         self.graphed = self.model.capturable(dtype)

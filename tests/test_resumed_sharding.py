@@ -1,0 +1,296 @@
+"""A conversion that stops goes on from its finished shards, to the bytes of an unbroken one."""
+
+import errno
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import webdataset  # noqa: F401  (once, not in each fork)
+from data_files import random_regions, small_dialogs, small_tokenizer, tsv_line, write_json
+from helpers import TINY, write_checkpoint
+from test_vcr_sharding import GOLDEN, Released, number
+
+from vlfast import shard
+from vlfast.data import features, writer
+from vlfast.data.journal import Partial
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.errors import InputError
+from vlfast.vcr import sharding
+from vlfast.vcr.annotations import TASKS
+from vlfast.vcr.bert.embedding import Embedder
+from vlfast.vcr.features import EmbeddingFiles
+from vlfast.vcr.inputs import VcrInputs
+from vlfast.visdial.sharding import shard_visdial
+
+IMAGES = 12
+
+
+def spy(monkeypatch, owner, name, before):
+    original = getattr(owner, name)
+
+    def spied(*arguments, **options):
+        before(*arguments)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, spied)
+
+
+def content(folder):
+    return {path.name: path.read_bytes() for path in (folder / "val").iterdir()}
+
+
+def kept_samples(out):
+    return sum(receipt.shard.samples for receipt in Partial(out, "val").read()[1])
+
+
+def interrupt(convert, after):
+    """Presses Ctrl-C once that many more samples are written."""
+    added = itertools.count()
+
+    def press(*_):
+        if next(added) == after:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        spy(patch, writer.SplitWriter, "add", press)
+        convert()
+
+
+class VisDial:
+    def __init__(self, folder, monkeypatch):
+        monkeypatch.setattr(writer, "SHARD_BYTES", 12000)  # two samples
+        monkeypatch.setattr(writer, "BLOCK_BYTES", 3000)
+        dialogs = small_dialogs()
+        first = dialogs["data"]["dialogs"][0] | {"caption": "A red cat"}
+        dialogs["data"]["dialogs"] = [first | {"image_id": i} for i in range(IMAGES)]
+        dialogs["data"]["dialogs"][1]["dialog"] = [{"question": 0, "answer": 3}]  # gets options
+        dense = [{"image_id": i, "round_id": 2, "relevance": [0, 0, 1, 0]} for i in (0, 11)]
+        self.flags = {
+            "dialogs": write_json(folder / "dialogs.json", dialogs),
+            "dense": write_json(folder / "dense.json", dense),
+            "features": [folder / "features.tsv"],
+            "tokenizer": small_tokenizer(),
+        }
+        self.write_features({})
+        self.samples, self.worked_on = IMAGES, set()
+        spy(monkeypatch, features.BottomUpTsv, "read", lambda _, i: i and self.worked_on.add(i))
+
+    def write_features(self, changes):
+        images = {i: random_regions(i, count=1 + i % 5) for i in range(IMAGES)} | changes
+        self.flags["features"][0].write_text("".join(itertools.starmap(tsv_line, images.items())))
+
+    def convert(self, out, **changes):
+        shard_visdial(out=out, split="val", **self.flags | changes)
+
+
+class Vcr:
+    def __init__(self, folder, monkeypatch):
+        monkeypatch.setattr(writer, "SHARD_BYTES", 1)
+        monkeypatch.setattr(sharding, "CHUNK", 6)  # so that shards end within chunks
+        entries = [*GOLDEN[:4], GOLDEN[0] | {"item": GOLDEN[0]["item"] | {"annot_id": "again"}}]
+        self.released = Released(folder, entries)
+        self.flags = {name.replace("-", "_"): path for name, path in self.released.flags.items()}
+        self.flags["text_encoder"] = str(self.flags["text_encoder"])
+        images = list(dict.fromkeys(number(entry["item"]) for entry in entries))
+        self.samples, self.worked_on = len(images), set()
+
+        def note(_, items, pairs):
+            samples = [images.index(number(entries[item.question]["item"])) for item in items]
+            self.worked_on.update(filter(None, samples))
+
+        spy(monkeypatch, EmbeddingFiles, "embed", note)
+
+    def convert(self, out, **changes):
+        shard.vcr(VcrInputs(**self.flags | {"out": out} | changes))
+
+
+@pytest.fixture
+def visdial(tmp_path, monkeypatch):
+    return VisDial(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def vcr(tmp_path, monkeypatch):
+    return Vcr(tmp_path, monkeypatch)
+
+
+def assert_resumes(case, out, expected, kept, **changes):
+    """Sample 0 is left out of `worked_on`, since VisDial always reads it for its widths."""
+    case.worked_on.clear()
+    case.convert(out, **changes)
+    assert case.worked_on == set(range(max(kept, 1), case.samples))
+    assert content(out) == expected
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["val"]
+
+
+def run_forked(convert, moment=None, signal_number=signal.SIGKILL):
+    """Signals a real process at that line of the writer's, or else returns how many it ran."""
+    reading, writing = os.pipe()
+    if child := os.fork():
+        os.close(writing)
+        with os.fdopen(reading) as pipe:
+            lines = pipe.read()
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status == (0 if moment is None else -signal_number)
+        return int(lines or 0)
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("data/writer.py", "data/journal.py")):
+            return None
+        if event == "line" and next(lines) == moment:
+            os.kill(os.getpid(), signal_number)
+        return trace
+
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+        writer._npy_header.cache_clear()  # so that every run has the same lines
+        sys.settrace(trace)
+        convert()
+        os.write(writing, b"%d" % next(lines))
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("method", "kills"), [("visdial", 12), ("vcr", 4)])
+def test_killed_at_any_line(method, kills, request, tmp_path):
+    case = request.getfixturevalue(method)
+    lines = run_forked(partial(case.convert, tmp_path / "unbroken"))
+    expected, seen = content(tmp_path / "unbroken"), set()
+    rng = random.Random(0)
+    moments = [int((part + rng.random()) * lines / kills) for part in range(kills)]
+    for moment in moments + [*range(lines - 11, lines, 2)] * (method == "visdial"):  # the renames
+        out = tmp_path / str(moment)
+        sent = signal.SIGTERM if moment == moments[1] else signal.SIGKILL
+        run_forked(partial(case.convert, out), moment, sent)
+        if Split.exists(out, "val"):
+            assert content(out) == expected and not Partial.names(out)
+            continue
+        seen.add(kept := kept_samples(out))
+        assert_resumes(case, out, expected, kept)
+    assert len(seen) >= 3
+
+
+@pytest.mark.parametrize("method", ["visdial", "vcr"])
+def test_interrupted_twice_while_replacing(method, request, tmp_path, capsys):
+    case, out = request.getfixturevalue(method), tmp_path / "out"
+    case.convert(out)
+    expected, step = content(out), case.samples // 3
+    for _ in range(2):
+        interrupt(partial(case.convert, out, overwrite=True), step)
+        assert content(out) == expected
+    assert "Repeat the command" in capsys.readouterr().err
+    assert_resumes(case, out, expected, 2 * step, overwrite=True)
+    assert "Resuming after" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", ["full disk", "torn journal", "changed shard"])
+def test_only_whole_shards_are_kept(visdial, tmp_path, damage):
+    visdial.convert(tmp_path / "unbroken")
+    out, syncs = tmp_path / "out", itertools.count()
+    hidden = Partial(out, "val")
+
+    def fill_up(_):
+        if next(syncs) == 7:  # after the job, and three shards with their receipts
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="No space left"):
+        spy(patch, os, "fsync", fill_up)
+        visdial.convert(out)
+    assert len(list(hidden.split.iterdir())) == 3
+    if damage == "torn journal":
+        journal = hidden.folder / "journal.jsonl"
+        journal.write_bytes(journal.read_bytes()[:-9])
+    elif damage == "changed shard":
+        path = hidden.split / "shard-000002.tar"
+        path.write_bytes(path.read_bytes()[:-1] + b"!")
+    interrupt(partial(visdial.convert, out), 2)
+    assert_resumes(visdial, out, content(tmp_path / "unbroken"), 8 if damage == "full disk" else 6)
+
+
+def test_a_bad_record_and_a_typo_lose_nothing(visdial, tmp_path):
+    visdial.write_features({6: random_regions(0, width=9)})  # the first that a second run reads
+    for _ in range(2):
+        visdial.worked_on.clear()
+        with pytest.raises(InputError, match=r"line 7.*9 features.*line 1.*8 features"):
+            visdial.convert(tmp_path / "out")
+        assert kept_samples(tmp_path / "out") == 6
+    assert min(visdial.worked_on) == 6
+    with pytest.raises(InputError, match=r"absent\.tsv is not a file"):
+        visdial.convert(tmp_path / "out", features=[tmp_path / "absent.tsv"])
+    assert kept_samples(tmp_path / "out") == 6
+
+
+def same_size_and_time(case):
+    (path,) = case.flags["features"]
+    before = path.stat()
+    case.write_features({0: random_regions(99, count=1)})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+
+
+def cased(case):
+    """The same vocabulary."""
+    case.flags["tokenizer"].save(folder := case.flags["dialogs"].with_name("cased"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    write_json(folder / "tokenizer_config.json", settings | {"do_lower_case": False})
+    return {"tokenizer": Tokenizer.load(folder)}
+
+
+def no_question_tags(case):
+    case.released.pickle("question", {item["annot_id"]: {} for item in case.released.items})
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "named"),
+    [
+        ("visdial", same_size_and_time, "--features"),
+        ("visdial", lambda case: {"dense": None}, "--dense"),
+        ("visdial", cased, "word pieces"),
+        ("vcr", lambda case: {"average_detections": True}, "--average-detections"),
+        ("vcr", no_question_tags, "new tags"),
+    ],
+)
+def test_other_inputs_start_over(method, change, named, request, tmp_path, capsys):
+    case, out = request.getfixturevalue(method), tmp_path / "out"
+    interrupt(partial(case.convert, out), 3)
+    changes = change(case) or {}
+    case.convert(tmp_path / "unbroken", **changes)
+    assert_resumes(case, out, content(tmp_path / "unbroken"), 0, **changes)
+    assert f"other inputs or settings. Changed: {named}." in capsys.readouterr().err
+
+
+def test_bert_embeds_only_what_is_left(vcr, tmp_path, monkeypatch, capsys):
+    config, pairs = replace(TINY, two_stream=False), []
+    spy(monkeypatch, Embedder, "embed", lambda _, given: pairs.extend(given))
+    vcr.flags |= dict.fromkeys(["answer_embeddings", "rationale_embeddings", "text_encoder"])
+    vcr.flags |= {"bert": str(write_checkpoint(tmp_path / "bert", config)), "device": "cpu"}
+    vcr.convert(tmp_path / "unbroken")
+    for name in "out", "other":
+        interrupt(partial(vcr.convert, tmp_path / name), 2)
+    pairs.clear()
+    vcr.convert(tmp_path / "out")
+    ours, unbroken = (Split(tmp_path / name, "val") for name in ("out", "unbroken"))
+    assert len(pairs) == 4 * sum((ours.items[task]["sample"] >= 2).sum() for task in TASKS) > 0
+    assert ours.manifest.index_sha256 == unbroken.manifest.index_sha256
+    for where in itertools.product(range(vcr.samples), ours.manifest.members):
+        np.testing.assert_allclose(ours.read(*where), unbroken.read(*where), rtol=2**-10, atol=1e-5)
+
+    shutil.rmtree(tmp_path / "bert")
+    write_checkpoint(tmp_path / "bert", config, seed=1)
+    vcr.convert(tmp_path / "other")
+    assert "Changed: embeddings." in capsys.readouterr().err

@@ -1,0 +1,81 @@
+"""What an unfinished conversion has done, so that repeating it can keep the finished shards.
+
+A journal's first line says what is being converted. Each later line is the receipt of a shard,
+added once that is on disk. A kill or a full disk can tear only the last line.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from vlfast.data.manifest import Member, Shard
+
+Job = dict[str, str]  # a digest of each thing that decides the shards, by a name for messages
+
+
+class Receipt(msgspec.Struct):
+    shard: Shard
+    members: dict[str, Member]
+    spans: dict[str, bytes]  # the shard's part of the index, as int64
+
+
+class Partial:
+    """The hidden folder in which a split is made."""
+
+    def __init__(self, data_dir: Path, name: str) -> None:
+        self.folder = data_dir / f".{name}.partial"
+        self.split = self.folder / "split"  # moves out when it is complete
+        self._journal = self.folder / "journal.jsonl"
+
+    @staticmethod
+    def names(data_dir: Path) -> list[str]:
+        """The splits whose conversion has begun and not ended."""
+        return sorted(path.parent.stem[1:] for path in data_dir.glob(".*.partial/split"))
+
+    def read(self) -> tuple[Job, list[Receipt]]:
+        job: Job = {}
+        receipts = []
+        unreadable = FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError
+        with suppress(*unreadable), self._journal.open("rb") as file:
+            job = msgspec.json.decode(file.readline(), type=Job)
+            for line in file:
+                receipts.append(msgspec.json.decode(line, type=Receipt))
+        return job, receipts
+
+    def keep(self, lines: list[Job | Receipt]) -> None:
+        """Cuts the journal to these, its first lines. That takes no room on a full disk."""
+        os.truncate(self._journal, sum(len(_line(entry)) for entry in lines))
+
+    def append(self, entry: Job | Receipt) -> None:
+        with self._journal.open("ab") as file:
+            file.write(_line(entry))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def digests(values: Mapping[str, Any]) -> Job:
+    """A path counts by where it leads, its size and its times: features are too large to hash."""
+    return {
+        name: hashlib.sha256(msgspec.json.encode(value, enc_hook=_describe)).hexdigest()
+        for name, value in values.items()
+    }
+
+
+def _describe(value: Any) -> Any:
+    if not isinstance(value, Path):
+        return hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()
+    if not value.exists():
+        return None  # its reader explains that
+    status = value.stat()  # ctime too, since copies and archives can restore the mtime
+    return os.fsencode(value.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _line(entry: Job | Receipt) -> bytes:
+    # The newline leads, so a line that parses is whole.
+    return b"\n" * isinstance(entry, Receipt) + msgspec.json.encode(entry)
