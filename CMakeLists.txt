@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.24)
 project(vlfast LANGUAGES CXX)
 
 option(VLFAST_CUDA "Compile the CUDA kernels if nvcc is found" ON)
+option(VLFAST_SANITIZE "Check the C++ with AddressSanitizer and UBSan; see .ci/sanitize" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,6 +23,14 @@ target_include_directories(_C PRIVATE csrc)
 target_link_libraries(_C PRIVATE Threads::Threads)
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno
                                                             -fopenmp-simd>)
+
+if(VLFAST_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1>")
+  target_link_options(_C PRIVATE ${sanitizers})
+  # ASan alone misses an index past a vector's size but within its capacity.
+  target_compile_definitions(_C PRIVATE _GLIBCXX_ASSERTIONS)
+endif()
 
 if(VLFAST_CUDA)
   # "native" fails without a GPU. sm_80 code runs on every 8.x card; the PTX serves later ones.

@@ -29,8 +29,8 @@ std::vector<Round> build_rounds(const std::vector<Request>& requests, int cls, i
     const int32_t *first = offsets.data(), *end = first + offsets.size();
     require(first != end && *first == 0 && std::is_sorted(first, end) && end[-1] <= tokens.size(),
             "the offsets do not describe the tokens");
-    require(round >= 0 && 2 * round + 1 < first_option && options > 0 &&
-                first_option + options < offsets.size(),
+    require(round >= 0 && 2 * int64_t{round} + 1 < first_option && options > 0 &&
+                int64_t{first_option} + options < offsets.size(),
             "the round is not in the dialog");
     require(!sample || (answer >= 0 && answer < options), "the round has no true option");
     rounds.push_back(
