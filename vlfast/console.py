@@ -11,9 +11,23 @@ from vlfast.errors import InputError
 
 LOG_FILE_INTERVAL = 30.0  # seconds between progress lines where a bar cannot be redrawn
 
+_muted = False
+
+
+@contextmanager
+def muted(on: bool) -> Iterator[None]:
+    """Hides notices and progress, on the ranks that would only repeat them."""
+    global _muted
+    before, _muted = _muted, on
+    try:
+        yield
+    finally:
+        _muted = before
+
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _muted:
+        print(message, file=sys.stderr, flush=True)
 
 
 @functools.cache
@@ -38,7 +52,7 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
     from rich import progress as bars
     from rich.console import Console
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=_muted)
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=20),

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import tyro
 
-from vlfast.console import format_metrics, run_command, say
+from vlfast.console import run_command, say
 from vlfast.data.address import Location
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.engine.launch import run_on_ranks, writes
 from vlfast.engine.settings import Data, Runtime
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
@@ -63,7 +64,6 @@ def run(settings: Evaluation) -> dict[str, float]:
         from vlfast.visdial.submission import score_ranks
 
         metrics = score_ranks(settings.ranks, settings.dialogs, settings.dense)
-        out.mkdir(parents=True, exist_ok=True)
     elif (
         settings.checkpoint
         and settings.data
@@ -78,7 +78,9 @@ def run(settings: Evaluation) -> dict[str, float]:
         raise InputError(
             "Give either --checkpoint and --data, or --ranks, --dialogs and perhaps --dense."
         )
-    (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    if writes():
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics
 
 
@@ -92,7 +94,8 @@ def _score_visdial(settings: Evaluation, data: Location) -> dict[str, float]:
         load_checkpoint(path, settings.model_config, settings.text_encoder)
         for path in settings.checkpoint
     ]
-    out.mkdir(parents=True, exist_ok=True)
+    if writes():
+        out.mkdir(parents=True, exist_ok=True)
     metrics = evaluate(checkpoints, split, out, settings, settings.long_dialogs)
     if not metrics:
         say(f"{split.folder} has no true answers. Submit {out / 'ranks.json'} to EvalAI.")
@@ -110,7 +113,7 @@ def _score_vcr(settings: Evaluation, data: Location) -> dict[str, float]:
 
 def main() -> None:
     settings = tyro.cli(Evaluation, prog="python -m vlfast.evaluate")
-    print(format_metrics(run(settings)))
+    run_on_ranks("vlfast.evaluate", settings, lambda: run(settings))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Trains a recipe, or resumes it."""
 
+import functools
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from vlfast.arguments import parse_recipe, with_window
-from vlfast.console import format_metrics, run_command, say
+from vlfast.console import run_command, say
+from vlfast.engine.launch import run_on_ranks
 from vlfast.engine.settings import RUNTIME_FIELDS, Training
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
@@ -22,6 +24,7 @@ def train(name: str, recipe: Training) -> dict[str, float]:
             f"{stage}, and pass --init RUN/best; or pass a released checkpoint."
         )
     _require_validation(recipe)
+    from vlfast.engine import ranks
     from vlfast.engine.loop import Trainer
     from vlfast.engine.run_folder import RunFolder
 
@@ -33,7 +36,7 @@ def train(name: str, recipe: Training) -> dict[str, float]:
                 "No --data: this is the demo, a tiny model in a generated world. Its scores say "
                 "nothing about accuracy on real data."
             )
-            recipe = recipe.with_demo(out / "demo")
+            recipe = ranks.on_first(functools.partial(recipe.with_demo, out / "demo"))
         if stage and not run.resumes:
             say(f"First the stage that {name} starts from: {stage}.")
             recipe = replace(recipe, init=_train_demo_stage(stage, recipe, out / "demo"))
@@ -65,7 +68,8 @@ def _train_demo_stage(name: str, later: Training, folder: Path) -> Path:
 
 
 def main() -> None:
-    print(format_metrics(train(*parse_recipe(sys.argv[1:]))))
+    name, recipe = parse_recipe(sys.argv[1:])
+    run_on_ranks("vlfast.train", recipe, lambda: train(name, recipe))
 
 
 if __name__ == "__main__":

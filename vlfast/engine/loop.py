@@ -1,5 +1,6 @@
 """The training loop: step, log, save, validate."""
 
+import itertools
 import math
 import signal
 import threading
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vlfast.console import Advance, format_metrics, progress, say
+from vlfast.engine import ranks
 from vlfast.engine.plateau import out_of_patience, plateau_cut
 from vlfast.engine.run_folder import RunFolder
 from vlfast.engine.settings import Training
@@ -20,6 +22,7 @@ from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 
 LOG_SECONDS = 0.5  # reading a loss waits for the GPU, so losses are read in groups
+SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class Trainer(Generic[B]):
@@ -35,7 +38,8 @@ class Trainer(Generic[B]):
         settings, length = self.settings, self.updates.length
         stop = length if settings.max_steps is None else min(length, settings.max_steps)
         every = settings.validate_every or self.updates.order.steps_per_epoch
-        if self.run.resumes:
+        resumes, validated = ranks.on_first(lambda: (self.run.resumes, self.run.validated))
+        if resumes:
             say(f"Resuming {self.run.path} after step {self.step:,} of {length:,}.")
         elif stop == 0:
             self._save()
@@ -43,14 +47,15 @@ class Trainer(Generic[B]):
         metrics: dict[str, float] = {}
         with (
             _on_signal(self._stop),  # outside a stretch of steps, all is saved or being saved
+            self._finishing_saves(),
             progress("train", max(stop, self.step), "steps", self.step) as advance,
         ):
             # A run that died between a save and its validation owes that validation.
-            owed = self.run.resumes and self.step % every == 0
-            if owed or self.run.validated or self.step >= stop:
+            owed = resumes and self.step % every == 0
+            if owed or validated or self.step >= stop:
                 metrics = self._validate()
             while self.step < stop:
-                history = self.run.history(settings.select, every)
+                history = ranks.on_first(lambda: self.run.history(settings.select, every))
                 if out_of_patience(history, settings.patience):
                     say(f"Stopping early: {settings.patience} validations without a new best.")
                     break
@@ -73,17 +78,30 @@ class Trainer(Generic[B]):
 
                 now = time.monotonic()
                 overdue = now - self._saved_at >= 60 * self.settings.save_minutes
-                stopping = bool(caught)
-                saving = overdue or self.step == end or stopping
-                if saving or now - self._logged_at >= LOG_SECONDS:
+                # Clocks and signals differ between ranks, so any one's wish counts for all.
+                overdue_on, stale_on, *signalled = ranks.total(
+                    overdue, now - self._logged_at >= LOG_SECONDS, *(s in caught for s in SIGNALS)
+                )
+                saving = overdue_on or self.step == end or any(signalled)
+                if saving or stale_on:
                     self._log(advance)
                 if saving:
                     self._save()
-                if stopping:
-                    self.run.finish_saving()
+                if any(signalled):
+                    caught += itertools.compress(SIGNALS, signalled)
+                    ranks.on_first(self.run.finish_saving)
                     break
         if caught:
             self._stop(caught[0])
+
+    @contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        """Whatever ends the run, a save under way outlasts the SIGTERM that torchrun then sends."""
+        try:
+            yield
+        finally:
+            with _on_signal(lambda _: None):
+                self.run.finish_saving()
 
     def _stop(self, signal_number: int) -> NoReturn:
         say(f"Stopped after step {self.step:,}. Repeat the command to resume.")
@@ -109,25 +127,26 @@ class Trainer(Generic[B]):
         self._unlogged, self._logged_at = [], now
 
     def _save(self) -> None:
-        optimizer = self.updates.optimizer
-        weights = optimizer.weights() | dict(self.task.model.named_buffers())
-        self.run.save(self.step, self.task.fingerprint, weights, optimizer.state(), self.task.save)
+        if ranks.first():
+            optimizer, task = self.updates.optimizer, self.task
+            weights = optimizer.weights() | dict(task.model.named_buffers())
+            self.run.save(self.step, task.fingerprint, weights, optimizer.state(), task.save)
         self._logged_at = self._saved_at = time.monotonic()
 
     def _validate(self) -> dict[str, float]:
-        if not self.run.validated:
+        if not ranks.on_first(lambda: self.run.validated):
             self.task.model.eval()
-            if metrics := self.task.validate():
+            if (metrics := self.task.validate()) and ranks.first():
                 self.run.record_validation(self.step, metrics)
                 say(f"step {self.step:,}: {format_metrics(metrics)}")
-        return self.run.select(self.settings.select)
+        return ranks.on_first(lambda: self.run.select(self.settings.select))
 
 
 @contextmanager
 def _on_signal(handle: Callable[[int], None]) -> Iterator[None]:
     """Sends Ctrl-C and SIGTERM to `handle`."""
     on_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    numbers = SIGNALS if on_main else ()
     before = [signal.signal(number, lambda got, _: handle(got)) for number in numbers]
     try:
         yield

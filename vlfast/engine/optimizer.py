@@ -1,5 +1,6 @@
 """Adam on flat buffers, with float32 master weights behind parameters that compute in bf16."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ class Adam:
         for name, parameter in named:
             start, end = end, end + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
             self._spans.append(_Span(start, end, group(name), parameter in copied))
+        self.ends = [span.end for span in self._spans]  # of each parameter, in the flat buffers
         self.master = first.new_zeros(end)
         copy_end = max((span.end for span in self._spans if span.copied), default=0)
         self._copy = first.new_zeros(copy_end, dtype=dtype)
@@ -61,16 +63,27 @@ class Adam:
         self.grad, self._mean, self._square = (torch.zeros_like(self.master) for _ in range(3))
         self._grads = self._views(self.grad)
         # A parameter that no loss has reached is skipped, so that it does not even decay.
-        self._reached = [False] * len(named)
+        self.reached = [False] * len(named)
+        self._eager = False
         self.healthy = torch.ones((), dtype=torch.bool, device=first.device)
 
     def accumulate(self, loss: Tensor) -> None:
         """Adds the gradient of `loss` to the float32 sum."""
         grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         for index, grad in enumerate(grads):
-            if grad is not None:
-                self._grads[index] += grad
-                self._reached[index] = True
+            if grad is not None and not self._eager:
+                self._add(index, grad)
+
+    def add_eagerly(self, added: Callable[[int], None]) -> None:
+        """Makes `accumulate` add each gradient during the backward pass, and report its index."""
+
+        def add(index: int, grad: Tensor) -> None:
+            self._add(index, grad)
+            added(index)
+
+        self._eager = True
+        for index, parameter in enumerate(self.parameters):
+            parameter.register_hook(functools.partial(add, index))
 
     def step(self, number: int, rate: Callable[[float], float], loss: Tensor) -> Tensor:
         """Applies and clears the gradient, and returns its norm before clipping.
@@ -99,6 +112,10 @@ class Adam:
             )
         return norm
 
+    def refresh(self) -> None:
+        """Rounds the masters into their copy again, after a change from outside."""
+        self._copy.copy_(self.master[: len(self._copy)])
+
     def weights(self) -> dict[str, Tensor]:
         return self._named(self.master)
 
@@ -107,14 +124,18 @@ class Adam:
 
     def state(self) -> dict[str, Tensor]:
         """The moments by name, so that they load whatever the precision or layout."""
-        reached = [name for name, flag in zip(self.names, self._reached, strict=True) if flag]
+        reached = [name for name, flag in zip(self.names, self.reached, strict=True) if flag]
         moments = {"mean": self._named(self._mean), "square": self._named(self._square)}
         return {f"{kind}.{name}": moments[kind][name] for kind in moments for name in reached}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        self._reached = [f"mean.{name}" in state for name in self.names]
+        self.reached = [f"mean.{name}" in state for name in self.names]
         for key, moment in self.state().items():
             moment.copy_(state[key])
+
+    def _add(self, index: int, grad: Tensor) -> None:
+        self._grads[index].add_(grad)
+        self.reached[index] = True
 
     def _views(self, flat: Tensor, count: int | None = None) -> Sequence[Tensor]:
         return [
@@ -127,7 +148,7 @@ class Adam:
 
     def _merged_spans(self) -> list[_Span]:
         merged: list[_Span] = []
-        for span, reached in zip(self._spans, self._reached, strict=True):
+        for span, reached in zip(self._spans, self.reached, strict=True):
             if not reached:
                 continue
             last = merged[-1] if merged else None

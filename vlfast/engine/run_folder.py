@@ -23,6 +23,7 @@ from torch import Tensor
 
 from vlfast.data.address import Location
 from vlfast.data.files import read_json
+from vlfast.engine import ranks
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
 
@@ -41,8 +42,12 @@ class RunFolder:
     @classmethod
     @contextmanager
     def open(cls, path: Path, recipe: str, settings: Training) -> Iterator["RunFolder"]:
-        """Takes the folder for this run, unless it holds another."""
+        """Takes the folder for this run, unless it holds another. Other ranks may only read it."""
         run = cls(path)
+        if not ranks.first():
+            ranks.total()  # the first rank's verdict on the folder
+            yield run
+            return
         values = {
             name: str(value) if isinstance(value, Location) else value
             for name, value in asdict(settings).items()
@@ -57,6 +62,7 @@ class RunFolder:
         with lock, run._writer:  # which finishes any save before the lock is released
             run._require_same(values, settings.may_change)
             _write(path / "config.toml", tomli_w.dumps(values))
+            ranks.total()
             yield run
             run.finish_saving()
 
@@ -80,11 +86,19 @@ class RunFolder:
                 )
             step = state["step"]
             load(load_file(self.last / "optimizer.safetensors"))
-        self._trim("log.jsonl", step)
-        self._trim("validation.jsonl", step if self.validated else step - 1)
+        if len(set(ranks.gather((self.resumes, step, fingerprint)))) > 1:
+            raise InputError(
+                f"The ranks see different data, or different checkpoints in {self.path}. Give "
+                "every node the same --data, and an --out on a file system that they share."
+            )
+        if ranks.first():
+            self._trim("log.jsonl", step)
+            self._trim("validation.jsonl", step if self.validated else step - 1)
         return step
 
     def log(self, records: Iterable[dict[str, Any]], name: str = "log.jsonl") -> None:
+        if not ranks.first():
+            return
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
         if self._saving and self._saving.done():

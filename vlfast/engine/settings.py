@@ -35,6 +35,8 @@ class Runtime:
 
     device: str | None = None
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    gpus: int | None = None
+    """Runs on this many of the machine's GPUs, through torchrun. With --device cpu, processes."""
     precision: Precision = "auto"
     """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU."""
     kernels: Kernels = "auto"
@@ -50,7 +52,7 @@ class Runtime:
     """The most that remote shards take there."""
 
     def __post_init__(self) -> None:
-        require_range(self, 1, math.inf, "max_rows", "workers")
+        require_range(self, 1, math.inf, "gpus", "max_rows", "workers")
         require_range(self, 0, math.inf, "cache_gib")
 
     def locate_data(self, data: Location | str | None) -> None:

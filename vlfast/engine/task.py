@@ -1,5 +1,6 @@
 """What a method gives the training loop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -52,8 +53,17 @@ class Task(Protocol[B]):
 
     def group(self, name: str) -> Group: ...
 
-    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[B]]:
-        """One update's batch, split to fit memory. Called on several threads at once."""
+    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+        """About how many tokens each item has, judging by the index."""
+
+    def passes(
+        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
+    ) -> list[Pass[B]]:
+        """This rank's items of one update, split to fit memory. Called on several threads at once.
+
+        `shares` has every rank's items, if there are several. A model with batch norms makes one
+        pass, which is capturable only if it has the same shapes on all ranks.
+        """
 
     def losses(self, batch: B) -> dict[str, Tensor]:
         """Each loss summed, not averaged, under the names in the pass's counts."""

@@ -1,7 +1,7 @@
 """Turns a task's batches into updates of its weights."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -10,23 +10,27 @@ import torch
 from torch import Tensor
 
 from vlfast.data.order import Order
+from vlfast.engine import ranks
+from vlfast.engine.batch_norm import share_batch_norms
 from vlfast.engine.device import compute_dtype
 from vlfast.engine.graphs import Graphs
-from vlfast.engine.loader import prefetch
+from vlfast.engine.loader import prefetch, to_device
 from vlfast.engine.optimizer import Adam
+from vlfast.engine.reducer import Reducer
 from vlfast.engine.settings import Training
 from vlfast.engine.task import B, Pass, Task
 
 
 @dataclass(frozen=True)
 class Batch(Generic[B]):
-    """Everything that one update trains on."""
+    """Everything that this rank trains on in one update."""
 
     step: int  # from 1
     epoch: int  # from 0
     passes: list[Pass[B]]
     names: list[str]  # of the losses
     scales: Tensor  # per loss, one over its count in all passes, so that splitting changes nothing
+    counts: list[int]  # per loss, in this rank's passes
 
 
 class Updates(Generic[B]):
@@ -39,6 +43,10 @@ class Updates(Generic[B]):
         if task.shard_source:
             task.shard_source.require_room(self.order)
         self.length = settings.steps or (settings.epochs or 0) * self.order.steps_per_epoch
+        # A rank with no items runs one of another's at no weight, so it meets every collective.
+        self._counted = ranks.rank() < min(settings.batch_size, len(task.item_shards))
+        if ranks.active():
+            share_batch_norms(task.model, self._counted)
         dtype = compute_dtype(settings.precision, self.device)
         self.optimizer = Adam(
             task.model,
@@ -48,6 +56,7 @@ class Updates(Generic[B]):
             settings.adam == "l2",
             settings.clip_norm,
         )
+        self._reducer = Reducer(self.optimizer) if ranks.active() else None
         self.cut = 1.0  # the share of the rate that plateaus have left
         self._graphs = Graphs(self._backward, self.device)
 
@@ -59,13 +68,17 @@ class Updates(Generic[B]):
 
     def batch(self, step: int) -> Batch[B]:
         epoch, items = self.order.batch(step - 1)
-        passes = self.task.passes(epoch, items)
-        counts: Counter[str] = Counter()
+        if ranks.count() == 1:
+            passes = self.task.passes(epoch, items)
+        else:
+            shares = [items[at] for at in ranks.divide(self.task.sizes(items), ranks.count())]
+            passes = self.task.passes(epoch, shares[ranks.rank() * self._counted], shares)
+        counter: Counter[str] = Counter()
         for part in passes:
-            counts.update(part.counts)
-        names = sorted(counts)
-        scales = torch.tensor([1 / max(counts[name], 1) for name in names], dtype=torch.float64)
-        return Batch(step, epoch, passes, names, scales)
+            counter.update(part.counts)
+        names = sorted(counter)
+        counts = [counter[name] * self._counted for name in names]
+        return Batch(step, epoch, passes, names, _scales(counts), counts)
 
     def rate(self, peak: float, step: int) -> float:
         return self.settings.rate(peak * self.cut, step, self.length)
@@ -73,13 +86,18 @@ class Updates(Generic[B]):
     def accumulate(self, batch: Batch[B]) -> Tensor:
         """Sums the batch's gradient in the optimiser, and returns its mean losses."""
         # Seeding each step makes dropout a function of the step, so resuming needs no saved state.
-        seed = np.random.SeedSequence([self.settings.seed, batch.step]).generate_state(1, np.uint64)
-        _generator(self.device).manual_seed(int(seed[0]))
+        seeds = np.random.SeedSequence([self.settings.seed, batch.step])
+        seed = seeds.generate_state(ranks.rank() + 1, np.uint64)[-1]
+        _generator(self.device).manual_seed(int(seed))
         self.task.model.train()
-        losses = torch.zeros_like(batch.scales)
-        for part in batch.passes:
-            run = self._graphs if part.capturable else self._backward
-            losses += run(part.batch, batch.scales)
+        if self._reducer is None:
+            return self._run(batch.passes, batch.scales)
+
+        scales = to_device(_scales(ranks.total(*batch.counts)) * self._counted, self.device)
+        with ranks.lockstep():
+            losses = self._run(batch.passes, scales)
+            self._reducer.finish(losses)
+        self._reducer.agree()
         return losses
 
     def apply(self, batch: Batch[B]) -> Tensor:
@@ -90,11 +108,24 @@ class Updates(Generic[B]):
         )
         return torch.cat([losses, norm[None]])
 
+    def _run(self, passes: list[Pass[B]], scales: Tensor) -> Tensor:
+        losses = torch.zeros_like(scales)
+        for part in passes:
+            if self._reducer:
+                self._reducer.sending = part is passes[-1] and not part.capturable
+            run = self._graphs if part.capturable else self._backward
+            losses += run(part.batch, scales)
+        return losses
+
     def _backward(self, batch: B, scales: Tensor) -> Tensor:
         sums = self.task.losses(batch)
         losses = torch.stack([sums[name] for name in sorted(sums)]) * scales
-        self.optimizer.accumulate(losses.sum())
+        (self._reducer or self.optimizer).accumulate(losses.sum())
         return losses.detach()
+
+
+def _scales(counts: Sequence[int]) -> Tensor:
+    return torch.tensor([1 / max(count, 1) for count in counts], dtype=torch.float64)
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -54,17 +54,22 @@ class Packing:
 
     @classmethod
     def of(
-        cls, lengths: Indices, envelope: Envelope | None = None
+        cls, lengths: Indices, envelope: Envelope | None = None, alike: Sequence[Indices] = ()
     ) -> tuple["Packing", Indices, Indices]:
-        """Also returns each row's sequence and position. Filler repeats the sequence's start."""
-        running = _running(lengths)
+        """Also returns each row's sequence and position. Filler repeats the sequence's start.
+
+        The layout also has room for each set of as many lengths in `alike`.
+        """
+        running = _running(np.sort([lengths, *alike]).max(0) if alike else lengths)
         steps = envelope.around(running) if envelope else running
         order, firsts = np.argsort(-lengths, kind="stable"), steps.cumsum() - steps
         positions = np.repeat(np.arange(len(steps)), steps)
         owners = order[np.arange(len(positions)) - firsts[positions]]
         real = positions < lengths[owners]
         arrays = firsts, np.where(real, owners, len(lengths)), order.argsort(), lengths
-        packing = cls(tuple(steps.tolist()), bool(envelope), *map(torch.from_numpy, arrays))
+        packing = cls(
+            tuple(steps.tolist()), bool(envelope or alike), *map(torch.from_numpy, arrays)
+        )
         return packing, owners, positions * real
 
     def mean(self, rows: Tensor) -> Tensor:

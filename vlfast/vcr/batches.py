@@ -4,6 +4,7 @@ A split's small members are held as flat arrays, from which the host works out a
 The embeddings and features are either flat arrays on the device too, or read for each batch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,8 +111,11 @@ class ItemReader:
         """The items' words' table rows, back to back, with any new tags."""
         return self._tags[_ranges(self._first_words[items], self.word_counts[items])]
 
-    def batch(self, items: Indices) -> Batch:
-        """On the host. Safe on several threads at once."""
+    def batch(self, items: Indices, alike: Sequence[Indices] = ()) -> Batch:
+        """On the host. Safe on several threads at once.
+
+        With buckets, TAB-VCR's batches of the equally many items in `alike` get the same shapes.
+        """
         lengths, counts = self.table["lengths"][items], self._row_counts[items]
         first_rows = starts(counts)
         within = lengths.cumsum(1) - lengths
@@ -120,12 +124,13 @@ class ItemReader:
         by_sequence = lengths, stored[:, None] + within, held[:, None] + within
         by_item = (np.repeat(values[:, None], 2 * CHOICES, 1) for values in (first_rows, counts))
 
-        texts = []
+        texts: list[Text] = []
         columns = map(self._by_text, (*by_sequence, *by_item))
+        others = [self._by_text(self.table["lengths"][other]) for other in alike]
         for envelope, own, tag_at, word_at, first_row, count in zip(
             self._envelopes, *columns, strict=True
         ):
-            packing, owners, positions = Packing.of(own, envelope)
+            packing, owners, positions = Packing.of(own, envelope, [o[len(texts)] for o in others])
             tags = self._tags[tag_at[owners] + positions]
             tags = first_row[owners] + tags * (tags < count[owners])  # a cut new tag reads as 0
             words = word_at[owners] + positions
@@ -139,7 +144,8 @@ class ItemReader:
             )
 
         rows = self._table_rows[_ranges(self._first_rows[items], counts)].astype(np.int64)
-        size = bucket(len(rows), 2) if self._bucketed else len(rows)
+        most = max(int(self._row_counts[other].sum()) for other in (items, *alike))
+        size = bucket(most, 2) if self._bucketed else len(rows)
         embeddings = features = None
         if self.resident:
             rows += np.repeat(self._first_features[items], counts)

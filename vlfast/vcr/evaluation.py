@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.engine import ranks
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
@@ -68,11 +69,15 @@ def checkpoints_by_task(
 def evaluate(
     checkpoints: dict[Subtask, Checkpoint], split: Split, out: Path, runtime: Runtime
 ) -> dict[str, float]:
-    """Writes scores.npz, analysis.json and leaderboard.csv. A test split has no metrics."""
+    """Writes scores.npz, analysis.json and leaderboard.csv. A test split has no metrics.
+
+    All ranks score, and the first alone writes the files and has the metrics.
+    """
     for checkpoint in checkpoints.values():
         require_match(checkpoint, split)
     device = choose_device(runtime.device)
-    out.mkdir(parents=True, exist_ok=True)
+    if ranks.first():
+        out.mkdir(parents=True, exist_ok=True)
     split.hold(*SMALL_MEMBERS)
     questions = _questions(split)
     ids = [question["annot_id"] for question in questions]
@@ -85,12 +90,16 @@ def evaluate(
         model = checkpoint.model().compute_in(compute_dtype(runtime.precision, device))
         reader = ItemReader(split, task, checkpoint.description)  # one pass: nothing stays resident
         scores[task] = score_items(model.eval().to(device), reader, runtime)
+        if not ranks.first():
+            continue
         if labelled:
             right[task] = scores[task].argmax(1) == reader.table["label"]
         elif task == "rationale":
             scores[task] = scores[task].reshape(-1, CHOICES, CHOICES)
         analyses[task] = analyse(reader, types, right.get(task))
         print_analysis(task, analyses[task])
+    if not ranks.first():
+        return {}
     np.savez(out / "scores.npz", annot_id=ids, **scores)
     (out / "analysis.json").write_text(json.dumps(analyses, indent=2) + "\n")
     metrics = {ACCURACIES[task]: float(flags.mean()) for task, flags in right.items()}

@@ -1,13 +1,9 @@
 """Scores the four responses of many items."""
 
-from contextlib import closing
-
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from vlfast.console import progress
-from vlfast.engine.loader import prefetch
+from vlfast.engine.scoring import score_groups
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES
@@ -18,21 +14,21 @@ from vlfast.vcr.model import Model
 BATCH_WORDS = {"cuda": 65_536, "cpu": 4096}
 
 
-@torch.no_grad()
 def score_items(model: Model, reader: ItemReader, runtime: Runtime) -> NDArray[np.float32]:
     """Logits [items, 4], in file order. The model must be in evaluation mode."""
     words = runtime.max_rows or BATCH_WORDS[model.device.type]
     places = (reader.word_counts.cumsum() - 1) // words
     groups = np.split(reader.items, np.flatnonzero(np.diff(places)) + 1)
-    parts = []
-    with (
-        progress(f"score {reader.task}", len(reader.items), "questions") as advance,
-        closing(prefetch(reader.batch, groups, model.device, runtime.workers)) as batches,
-    ):
-        for batch in batches:
-            parts.append(model(reader.inputs(batch)).view(-1, CHOICES))
-            advance(len(batch.labels))
-    scores = torch.cat(parts).float().cpu().numpy()
+    logits = score_groups(
+        groups,
+        reader.batch,
+        lambda batch: model(reader.inputs(batch)).view(-1, CHOICES),
+        model.device,
+        runtime.workers,
+        f"score {reader.task}",
+        "questions",
+    )
+    scores = logits.float().cpu().numpy()
 
     if len(broken := np.flatnonzero(~np.isfinite(scores).all(1))):
         sample, number = (reader.table[name][broken[0]] for name in ("sample", "question"))

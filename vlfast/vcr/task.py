@@ -1,5 +1,6 @@
 """VCR as the training loop sees it: a model, batches, a loss and an accuracy."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from vlfast.console import say
+from vlfast.console import say, say_once
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, spare_bytes
 from vlfast.engine.task import Group, Pass
@@ -56,10 +57,20 @@ class VcrTask:
     def group(self, name: str) -> Group:
         return Group(self.recipe.lr, self.recipe.weight_decay)
 
-    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[Batch]]:
+    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+        return self.reader.word_counts[items]
+
+    def passes(
+        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
+    ) -> list[Pass[Batch]]:
         """Always one, since the batch norms span it."""
-        batch = self.reader.batch(self.reader.items[items])
-        return [Pass(batch, {"choice": len(items)}, self.graphed)]
+        # Their all-reduces are captured with the pass, which NCCL needs all ranks to do at once.
+        coupled = [self.reader.items[share] for share in shares if self.recipe.head == "tabvcr"]
+        graphed = self.graphed and all(len(share) == len(items) for share in coupled)
+        if self.graphed and not graphed:
+            say_once("TAB-VCR runs without CUDA graphs: the ranks do not divide --batch-size.")
+        batch = self.reader.batch(self.reader.items[items], coupled if graphed else ())
+        return [Pass(batch, {"choice": len(items)}, graphed)]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.model(self.reader.inputs(batch)).view(-1, CHOICES)

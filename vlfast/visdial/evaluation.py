@@ -9,6 +9,7 @@ import torch
 
 from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.engine import ranks
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.settings import Runtime
 from vlfast.metrics import option_ranks
@@ -43,8 +44,9 @@ def evaluate(
     each = [_score(*pair, items, runtime) for pair in zip(checkpoints, readers, strict=True)]
     scores = (each[0] if len(each) == 1 else _ensemble(each)).cpu().numpy()
     image_ids, round_ids = reader.table["image_id"][items], reader.table["round_id"][items]
-    np.savez(out / "scores.npz", scores=scores, image_id=image_ids, round_id=round_ids)
-    write_ranks(out / "ranks.json", image_ids, round_ids, option_ranks(scores))
+    if ranks.first():
+        np.savez(out / "scores.npz", scores=scores, image_id=image_ids, round_id=round_ids)
+        write_ranks(out / "ranks.json", image_ids, round_ids, option_ranks(scores))
 
     answered = reader.table["gt_index"][items] >= 0
     return measure(scores[answered], reader, items[answered]) if answered.any() else {}

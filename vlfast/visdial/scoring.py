@@ -1,7 +1,6 @@
 """Scores every option of many rounds."""
 
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlfast.console import progress
-from vlfast.engine.loader import prefetch
+from vlfast.engine import ranks
+from vlfast.engine.scoring import score_groups
 from vlfast.errors import InputError
 from vlfast.metrics import round_metrics
 from vlfast.models.examples import Example
@@ -50,17 +49,10 @@ def score_rounds(
     def build(group: Indices) -> ScoringBatch:
         return ScoringBatch.of(reader.read(group), reader.inputs.shared, max_rows)
 
-    parts = []
-    with (
-        progress("score", len(items), "rounds") as advance,
-        closing(
-            prefetch(build, _groups(reader, items, max_rows), model.device, workers)
-        ) as batches,
-    ):
-        for batch in batches:
-            parts.append(batch.score(model))
-            advance(len(batch.slots))
-    scores = torch.cat(parts)
+    groups = list(_groups(reader, items, min(ranks.gather(max_rows))))
+    scores = score_groups(
+        groups, build, lambda batch: batch.score(model), model.device, workers, "score", "rounds"
+    )
 
     if broken := scores.isnan().any(1).nonzero().flatten().tolist():
         image, number = (reader.table[name][items[broken[0]]] for name in ("image_id", "round_id"))

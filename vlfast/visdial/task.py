@@ -1,5 +1,6 @@
 """VisDial as the training loop sees it: a model, batches, losses and metrics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -97,7 +98,12 @@ class VisDialTask:
         rate = recipe.lr if in_bert or recipe.image_lr is None else recipe.image_lr
         return Group(rate, recipe.weight_decay if decays(name, two_stream) else 0.0)
 
-    def passes(self, epoch: int, items: Indices) -> list[Pass[RoundBatch]]:
+    def sizes(self, items: Indices) -> Indices:
+        return self.reader.most_rows(self.items[items], self.sampling.options)
+
+    def passes(
+        self, epoch: int, items: Indices, shares: Sequence[Indices] = ()
+    ) -> list[Pass[RoundBatch]]:
         items = self.items[items]
         examples = self.reader.read(items, self.sampling, epoch)
         targets = None

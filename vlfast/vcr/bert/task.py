@@ -1,6 +1,6 @@
 """BERT's adaptation as the training loop sees it: masked words, and is this response correct."""
 
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlfast.console import progress, say
+from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.engine import ranks
 from vlfast.engine.device import choose_device, compute_dtype
-from vlfast.engine.loader import prefetch
+from vlfast.engine.scoring import score_groups
 from vlfast.engine.task import Group, Pass
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
@@ -72,7 +73,12 @@ class BertTask:
         recipe = self.recipe
         return Group(recipe.lr, recipe.weight_decay if decays(name, two_stream=False) else 0.0)
 
-    def passes(self, epoch: int, items: NDArray[np.integer]) -> list[Pass[PairBatch]]:
+    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+        return self.reader.format.kept(self.reader.lengths[items]).sum(1)
+
+    def passes(
+        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
+    ) -> list[Pass[PairBatch]]:
         pairs, key = items.tolist(), epoch_key(self.recipe.seed, epoch)
         examples = self.reader.read(pairs)
         for pair, example in zip(pairs, examples, strict=True):
@@ -103,23 +109,19 @@ class BertTask:
         q_a, qa_r = right.mean(0).tolist()
         return {"q_a": q_a, "qa_r": qa_r, "q_ar": float(right.all(1).mean())}
 
-    @torch.no_grad()
     def score(self, reader: PairReader, count: int) -> NDArray[np.floating]:
         """How much each of the first pairs looks correct to the model."""
-        groups = reader.format.groups(reader.lengths[:count], self.max_rows)
+        groups = reader.format.groups(reader.lengths[:count], min(ranks.gather(self.max_rows)))
 
         def build(group: list[int]) -> Inputs:
             return pack_pairs(reader.read(group))
 
-        parts = []
-        with (
-            progress("score", count, "pairs") as advance,
-            closing(prefetch(build, groups, self.model.device, self.recipe.workers)) as batches,
-        ):
-            for inputs in batches:
-                parts.append(ranking_score(self.model(inputs).match))
-                advance(len(parts[-1]))
-        scores = torch.cat(parts).cpu().numpy()[np.concatenate(groups).argsort()]
+        def score(inputs: Inputs) -> Tensor:
+            return ranking_score(self.model(inputs).match)
+
+        device, workers = self.model.device, self.recipe.workers
+        grouped = score_groups(groups, build, score, device, workers, "score", "pairs")
+        scores = grouped.cpu().numpy()[np.concatenate(groups).argsort()]
         if np.isnan(scores).any():
             raise InputError(
                 f"The model scored NaN on {reader.split.folder}. Its weights are damaged; start "

@@ -1,0 +1,55 @@
+"""Runs a command on its ranks. `--gpus N` is a shorthand for torchrun on one node."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from vlfast.console import format_metrics
+from vlfast.engine.settings import Runtime
+
+
+def run_on_ranks(module: str, runtime: Runtime, work: Callable[[], dict[str, float]]) -> None:
+    """Does the work of `python -m module` and prints its metrics, once."""
+    if _launched():
+        _run_rank(runtime, work)
+    elif runtime.gpus:
+        _torchrun(module, runtime.gpus, runtime.device)
+    else:
+        print(format_metrics(work()))
+
+
+def writes() -> bool:
+    """Whether this is the first rank, or the only one. It imports no torch."""
+    return not _launched() or os.environ["RANK"] == "0"
+
+
+def _launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _run_rank(runtime: Runtime, work: Callable[[], dict[str, float]]) -> None:
+    from vlfast.engine import ranks
+
+    with ranks.joined(runtime.device):
+        metrics = work()
+        if ranks.first():
+            print(format_metrics(metrics))
+
+
+def _torchrun(module: str, count: int, device: str | None) -> None:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    from vlfast.engine.ranks import require_gpus
+
+    if device != "cpu":
+        require_gpus(count)
+    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
+    try:
+        run(parse_args([*options, "-m", module, *sys.argv[1:]]))
+    except SignalException as stop:
+        sys.exit(128 + stop.sigval)
+    except ChildFailedError as failure:  # the rank has given its own message
+        status = failure.get_first_failure()[1].exitcode
+        sys.exit(status if status > 0 else 128 - status)
