@@ -327,3 +327,16 @@ def test_flags_and_toml_keep_an_address_whole(tmp_path, capsys):
         with pytest.raises((SystemExit, InputError)) as caught:
             parse_recipe(["--recipe", "visdial_base", *flags])
         assert "hunter2" not in "".join([*capsys.readouterr(), str(caught.value)])
+
+
+def test_an_index_stays_while_its_split_is_open(root, tmp_path):
+    with serve(root) as server:
+        data = locate(server.url, tmp_path, room(root, 2))
+        split = Split(data, "train")
+        indexes = Cache(tmp_path / "indexes", 0, strict=False)
+        path = indexes.folder / split.manifest.index_sha256
+        indexes.open(entry("a")).close()
+        assert path.exists()
+        del split
+        indexes.open(entry("b")).close()
+        assert not path.exists()
