@@ -28,6 +28,7 @@ from vlfast.data.order import Order
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.train import train
+from vlfast.visdial.rounds import RoundReader
 
 SHARDS = 12
 SHARD = "train/shard-000003.tar"
@@ -75,6 +76,13 @@ def fetches(server, split):
     return [count for name, count in server.requests.items() if f"{split}/shard" in name]
 
 
+def wait_for(server, names):
+    deadline = time.monotonic() + 20
+    while not all(server.requests[name] for name in names):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
 def weights(run):
     return (run / "last" / "model.safetensors").read_bytes()
 
@@ -110,6 +118,28 @@ def test_a_failing_server_changes_no_result_and_secrets_stay_out(root, tiny, tmp
     assert tomllib.loads((remote.out / "config.toml").read_text())["data"] == server.url
 
 
+@pytest.mark.parametrize("resident", ["never", "always"])
+def test_vcr_streams_in_a_few_passes(root, tmp_path, resident):
+    settings = {"epochs": 1, "shuffle_window": 1, "resident": resident, "batch_size": 2}
+    local = vcr_helpers.recipe("tabvcr_answer", root / "vcr", out=tmp_path / "a", **settings)
+    local = replace(local, max_rows=100, workers=1, cache_gib=room(root / "vcr", 3))
+    expected = train("tabvcr_answer", local)
+    with serve(root) as server:
+        remote = replace(local, data=f"{server.url}/vcr", out=tmp_path / "b")
+        assert train("tabvcr_answer", remote) == expected
+        assert weights(remote.out) == weights(local.out)
+        # One pass for the tags, and one to train, validate or load.
+        assert max(fetches(server, "train")) == max(fetches(server, "val")) == 2
+
+        server.requests.clear()
+        scoring = evaluate.Evaluation(
+            out=tmp_path / "c", checkpoint=(local.out / "best",), data=local.data, max_rows=100
+        )
+        streamed = replace(scoring, data=remote.data, cache_gib=local.cache_gib, workers=1)
+        assert evaluate.run(streamed) == evaluate.run(scoring) == expected
+        assert max(fetches(server, "val")) == 1  # the tags are still there
+
+
 def test_vcr_bert_reads_each_shard_once(root, tmp_path):
     config = replace(helpers.TINY, two_stream=False)
     init = helpers.write_checkpoint(tmp_path / "bert", config)
@@ -120,6 +150,21 @@ def test_vcr_bert_reads_each_shard_once(root, tmp_path):
         assert train("vcr_bert", remote) == train("vcr_bert", local)
     assert weights(remote.out) == weights(local.out)
     assert fetches(server, "train") == fetches(server, "val") == [1] * 5
+
+
+def test_scoring_fetches_ahead_of_its_reader(root, tiny, tmp_path, monkeypatch):
+    read = RoundReader.read
+
+    def read_once_fetched(reader, items):
+        last = min(reader.table["sample"][items[0]] + 2, 4)
+        wait_for(server, {f"val/shard-{last:06d}.tar"})
+        return read(reader, items)
+
+    monkeypatch.setattr(RoundReader, "read", read_once_fetched)
+    monkeypatch.setattr(Split, "hold", lambda *_: None)  # whose pass would fill the cache
+    with serve(root) as server:
+        evaluate.run(evaluate.Evaluation(out=tmp_path, checkpoint=(tiny,), data=server.url))
+    assert fetches(server, "val") == [1] * 5
 
 
 def test_a_run_keeps_its_window_wherever_its_data_moves(root, tiny, tmp_path, monkeypatch):
@@ -154,9 +199,7 @@ def test_shards_arrive_a_window_ahead_and_once(root):
         batches = (order.batch(step)[1][0] for step in range(SHARDS))
         for step, sample in enumerate(split.ahead(batches, order, 0, SHARDS)):
             due = {f"train/shard-{n:06d}.tar" for stage in stages[: step // 2 + 2] for n in stage}
-            deadline = time.monotonic() + 20
-            while not due <= set(server.requests) and time.monotonic() < deadline:
-                time.sleep(0.002)
+            wait_for(server, due)
             assert {name for name in list(server.requests) if "shard" in name} == due
             assert split.read_json(sample)["image_id"] == 100 + sample
     assert fetches(server, "train") == [1] * SHARDS

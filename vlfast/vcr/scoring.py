@@ -17,8 +17,10 @@ BATCH_WORDS = {"cuda": 65_536, "cpu": 4096}
 def score_items(model: Model, reader: ItemReader, runtime: Runtime) -> NDArray[np.float32]:
     """Logits [items, 4], in file order. The model must be in evaluation mode."""
     words = runtime.max_rows or BATCH_WORDS[model.device.type]
-    places = (reader.word_counts.cumsum() - 1) // words
-    groups = np.split(reader.items, np.flatnonzero(np.diff(places)) + 1)
+    split, samples = reader.split, reader.table["sample"]
+    items = np.argsort(split.sample_shards[samples], kind="stable")  # to read each shard once
+    places = (reader.word_counts[items].cumsum() - 1) // words
+    groups = np.split(items, np.flatnonzero(np.diff(places)) + 1)
     logits = score_groups(
         groups,
         reader.batch,
@@ -27,12 +29,13 @@ def score_items(model: Model, reader: ItemReader, runtime: Runtime) -> NDArray[n
         runtime.workers,
         f"score {reader.task}",
         "questions",
+        None if reader.resident else (split, samples),
     )
-    scores = logits.float().cpu().numpy()
+    scores = logits.float().cpu().numpy()[items.argsort()]
 
     if len(broken := np.flatnonzero(~np.isfinite(scores).all(1))):
         sample, number = (reader.table[name][broken[0]] for name in ("sample", "question"))
-        records = reader.split.read_json(sample)["questions"]
+        records = split.read_json(sample)["questions"]
         name = next(record["annot_id"] for record in records if record["question"] == number)
         raise InputError(
             f"The {reader.task} model scored NaN or infinity in {len(broken)} items of "

@@ -51,7 +51,14 @@ def score_rounds(
 
     groups = list(_groups(reader, items, min(ranks.gather(max_rows))))
     scores = score_groups(
-        groups, build, lambda batch: batch.score(model), model.device, workers, "score", "rounds"
+        groups,
+        build,
+        lambda batch: batch.score(model),
+        model.device,
+        workers,
+        "score",
+        "rounds",
+        (reader.split, reader.table["sample"]),
     )
 
     if broken := scores.isnan().any(1).nonzero().flatten().tolist():
