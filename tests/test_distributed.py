@@ -271,6 +271,17 @@ def test_sigterm_to_one_rank_saves_and_stops_all(flags, tmp_path):
     assert saved_step(out) == read_log(out)[-1]["step"]
 
 
+def terminated_in_validation():
+    if os.environ["RANK"] == "1":
+        patch.object(VisDialTask, "validate", lambda _: signal.raise_signal(signal.SIGTERM)).start()
+
+
+def test_sigterm_in_a_validation_keeps_the_save_before_it(flags, tmp_path):
+    statuses, _ = run(2, tmp_path, command, "train", flags(), terminated_in_validation)
+    assert statuses == [1, 128 + signal.SIGTERM]
+    assert saved_step(tmp_path / "run") == 3
+
+
 def unreadable_batch():
     if os.environ["RANK"] == "1":
         patch.object(VisDialTask, "passes", side_effect=InputError("A shard is damaged.")).start()
