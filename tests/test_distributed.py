@@ -16,6 +16,7 @@ import vcr_helpers
 from helpers import TINY, TOKENIZER, gradients, read_log, write_checkpoint, write_split
 from processes import command, ended, results, run, started, succeed
 from safetensors.torch import load_file
+from streaming_helpers import serve
 from test_fused_model import Rerun, sized
 from test_vcr_bert import random_questions
 from vcr_helpers import World
@@ -207,11 +208,14 @@ def test_graphs_with_batch_norms_are_captured_by_all_ranks_or_none(vcr, tmp_path
     assert one[2][1] != other[2][1]  # without batch norms, each rank captures its own
 
 
-def test_a_run_is_the_same_on_any_number_of_ranks(flags, tmp_path):
+def test_a_run_is_the_same_on_any_number_of_ranks(flags, shards, tmp_path):
     train(*parse_recipe(flags(out=tmp_path / "alone")))
     shown, silent = succeed(2, tmp_path, command, "train", flags("--max-steps", 3))
     assert "step 3: " in shown and "step 3" not in silent and "mrr" not in silent
-    assert "Resuming" in succeed(3, tmp_path, command, "train", flags())[0]
+    with serve(shards) as server:
+        remote = flags("--data", server.url, "--cache-dir", tmp_path / "cache")
+        assert "Resuming" in succeed(3, tmp_path, command, "train", remote)[0]
+    assert {count for name, count in server.requests.items() if name.endswith(".tar")} == {1}
     assert_same_to_rounding(tmp_path / "run", tmp_path / "alone")
 
 
