@@ -310,7 +310,7 @@ def test_eviction_spares_readers_claims_and_other_files(tmp_path):
 @pytest.mark.parametrize(("protocol", "extra"), [("s3", "s3"), ("gs", "gcs"), ("http", "http")])
 def test_a_missing_package_names_its_extra(monkeypatch, protocol, extra):
     monkeypatch.setitem(_registry, protocol, Absent)
-    with pytest.raises(InputError, match=rf"pip install 'vlfast\[{extra}\]'"):
+    with pytest.raises(InputError, match=rf"pip install '\.\[{extra}\]'"):
         Split(f"{protocol}://127.0.0.1/data", "train")
 
 

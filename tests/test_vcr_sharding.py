@@ -381,7 +381,7 @@ def test_files_that_do_not_fit_are_refused(released, message):
 
 def test_h5_files_name_the_extra(released, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(SystemExit, match=r"vlfast\[formats\]"):
+    with pytest.raises(SystemExit, match=r"\.\[formats\]"):
         released.shard()
 
 

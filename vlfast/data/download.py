@@ -80,7 +80,7 @@ def _filesystem(address: Address) -> Any:
     except ImportError:
         raise InputError(
             f"Reading {address} needs a package that is not installed. Run "
-            f"`pip install 'vlfast[{EXTRAS[address.protocol]}]'`."
+            f"`pip install '.[{EXTRAS[address.protocol]}]'` in vlfast's checkout."
         ) from None
 
 

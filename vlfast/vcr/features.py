@@ -35,7 +35,7 @@ class _H5File:
             import h5py
         except ImportError:
             raise InputError(
-                f"Reading {path} needs h5py. Install it with `pip install 'vlfast[formats]'`."
+                f"Reading {path} needs h5py. Run `pip install '.[formats]'` in vlfast's checkout."
             ) from None
         if not path.is_file():
             raise InputError(f"{path} is not a file. Check the path.")
