@@ -55,28 +55,32 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     for metric, expected in vectorised(*inputs).items():
         _require_equal(metric, got[metric], expected)
 
-    seconds = bench.race(
-        {"ours": lambda: visdial_metrics(*inputs), "peer": lambda: vectorised(*inputs)}
-    )
-    peers = {"vectorised PyTorch": seconds["peer"]}
-    note = "torchmetrics is not installed."
+    works = {"ours": lambda: visdial_metrics(*inputs), "peer": lambda: vectorised(*inputs)}
+    alone = {who: bench.race({who: work})[who] for who, work in works.items()}
+    in_turn = bench.race(works)
+    others, note = {}, "torchmetrics is not installed."
     if importlib.util.find_spec("torchmetrics"):
         count = min(SLICE, dialogs)
         scaled = _torchmetrics_seconds(inputs[0][:count], inputs[1][:count]) * dialogs / count
-        peers["torchmetrics"] = scaled
+        others["torchmetrics"] = scaled
         note = f"torchmetrics takes {scaled:.2g} s for MRR alone, scaled from {count} dialogs."
-    best = min(peers, key=peers.__getitem__)
-    yield Row(
-        name,
-        bench.device.type,
-        "ms",
-        1000 * seconds["ours"],
-        best,
-        1000 * peers[best],
-        target_ratio=5.0,
-        sizes={"dialogs": dialogs, "rounds": ROUNDS, "options": OPTIONS},
-        note=note,
-    )
+    for label, seconds, method in (
+        (name, alone, f"Each is called back to back. {note}"),
+        (f"{name}_in_turn", in_turn, "Each call follows the other's, while torch's threads spin."),
+    ):
+        peers = {"vectorised PyTorch": seconds["peer"], **others}
+        best = min(peers, key=peers.__getitem__)
+        yield Row(
+            label,
+            bench.device.type,
+            "ms",
+            1000 * seconds["ours"],
+            best,
+            1000 * peers[best],
+            target_ratio=5.0,
+            sizes={"dialogs": dialogs, "rounds": ROUNDS, "options": OPTIONS},
+            note=method,
+        )
 
 
 def _torchmetrics_seconds(scores: Tensor, truth: Tensor) -> float:
