@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.engine.settings import Training
 
 B = TypeVar("B")
 
@@ -73,3 +75,12 @@ class Task(Protocol[B]):
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Writes a snapshot of the parameters and buffers. Called while training goes on."""
+
+
+def validates(recipe: Training) -> bool:
+    """Whether to open the validation split. Only the default one may be absent."""
+    assert recipe.data is not None
+    if recipe.val_split != Training.val_split or Split.exists(recipe.data, recipe.val_split):
+        return True
+    say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
+    return False

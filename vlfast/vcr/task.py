@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vlfast.console import say, say_once
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, spare_bytes
-from vlfast.engine.task import Group, Pass
+from vlfast.engine.task import Group, Pass, validates
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.annotations import CHOICES
@@ -40,11 +40,9 @@ class VcrTask:
         self.fingerprint = split.manifest.fingerprint
 
         self.validation = None
-        if Split.exists(recipe.data, recipe.val_split) or recipe.val_split != VcrRecipe.val_split:
+        if validates(recipe):
             self.validation = self._labelled(open_split(recipe.data, recipe.val_split), start)
             self.fingerprint += self.validation.split.manifest.fingerprint
-        else:
-            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
 
         torch.manual_seed(recipe.seed)
         self.model = start.model(recipe.dropout, recipe.object_dropout).to(device)

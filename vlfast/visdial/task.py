@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from vlfast.console import say
-from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, compute_dtype
-from vlfast.engine.task import Group, Pass
+from vlfast.engine.task import Group, Pass, validates
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
 from vlfast.models.examples import Piece
@@ -56,17 +55,13 @@ class VisDialTask:
         self.fingerprint = split.manifest.fingerprint
 
         self._validation: tuple[RoundReader, Indices] | None = None
-        if Split.exists(recipe.data, recipe.val_split):
+        if validates(recipe):
             val = open_split(recipe.data, recipe.val_split)
             require_match(start, val)
             val.hold("relevance")
             reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
             self._validation = reader, self._validation_items(reader)
             self.fingerprint += val.manifest.fingerprint
-        elif recipe.val_split != VisDialRecipe.val_split:
-            open_split(recipe.data, recipe.val_split)  # raises, listing the splits
-        else:
-            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
 
         region_rate = recipe.region_mask_rate if start.config.two_stream else 0.0
         if region_rate and not split.manifest.classes:

@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vlfast.console import say
-from vlfast.data.reader import Split
 from vlfast.engine import ranks
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.scoring import score_groups
-from vlfast.engine.task import Group, Pass
+from vlfast.engine.task import Group, Pass, validates
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
 from vlfast.models.examples import epoch_key
@@ -42,10 +40,8 @@ class BertTask:
         self.recipe = recipe
         device = choose_device(recipe.device)
         split, val = open_labelled(recipe.data, recipe.train_split), None
-        if Split.exists(recipe.data, recipe.val_split) or recipe.val_split != BertRecipe.val_split:
+        if validates(recipe):
             val = open_labelled(recipe.data, recipe.val_split)
-        else:
-            say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
 
         if resume:
             start = load_checkpoint(resume)
