@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vlfast.engine import ranks
 from vlfast.engine.optimizer import Adam
+from vlfast.ops.dispatch import use_kernel
 
 BUCKET_BYTES = 32 << 20
 
@@ -28,14 +29,15 @@ class Reducer:
     def __init__(self, optimizer: Adam) -> None:
         self._optimizer = optimizer
         grad = optimizer.grad
-        self._stream = torch.cuda.Stream(grad.device) if grad.is_cuda else None
+        by_events = grad.is_cuda and use_kernel("bucket_events", grad)
+        self._stream = torch.cuda.Stream(grad.device) if by_events else None
         self._buckets: list[_Bucket] = []
         self._bucket_of: list[int] = []  # per parameter
         start = 0
         for index, end in enumerate(optimizer.ends):
             if grad[start:end].nbytes >= BUCKET_BYTES or index + 1 == len(optimizer.ends):
                 members = index + 1 - len(self._bucket_of)
-                event = torch.cuda.Event(external=True) if grad.is_cuda else None
+                event = torch.cuda.Event(external=True) if by_events else None
                 self._bucket_of += [len(self._buckets)] * members
                 self._buckets.append(_Bucket(grad[start:end], members, event))
                 start = end
