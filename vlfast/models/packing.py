@@ -82,7 +82,7 @@ def pack(
     most = max(len(image.boxes) for image in images)
     table_rows = len(images) * most if bucketed else sum(len(image.boxes) for image in images)
     vision_rows = len(packed["vision"]["groups"]) * most if bucketed else len(packed["sources"])
-    features = _stack([image.features for image in images], table_rows)
+    features = stack_rows([image.features for image in images], table_rows)
     features[packed["zeroed"]] = 0
 
     text_groups, vision_groups = packed["text"]["groups"], packed["vision"]["groups"]
@@ -96,7 +96,7 @@ def pack(
     image_rows = vision_groups[:, [START, END]]
     regions = RegionInputs(
         features=torch.from_numpy(features),
-        boxes=torch.from_numpy(_stack([image.boxes for image in images], table_rows)),
+        boxes=torch.from_numpy(stack_rows([image.boxes for image in images], table_rows)),
         sources=_tensor(packed["sources"], vision_rows),
         layout=_layout(packed["vision"], vision_rows, None, size(len(chosen), 2)),
         option_images=torch.from_numpy(packed["option_images"]),
@@ -150,7 +150,8 @@ def _targets(images: list[Image], chosen: Ints, rows: int) -> Tensor:
     return _tensor(table[chosen], rows)
 
 
-def _stack(arrays: list[NDArray[Any]], rows: int) -> NDArray[Any]:
+def stack_rows(arrays: list[NDArray[Any]], rows: int) -> NDArray[Any]:
+    """The arrays back to back, then zeros up to `rows`."""
     filler = np.zeros((rows - sum(map(len, arrays)), arrays[0].shape[1]), arrays[0].dtype)
     return np.concatenate([*arrays, filler])
 

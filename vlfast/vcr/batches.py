@@ -16,7 +16,7 @@ from torch import Tensor
 from vlfast.data.address import Location
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
-from vlfast.models.packing import bucket
+from vlfast.models.packing import bucket, stack_rows
 from vlfast.ops.lstm import Envelope, Indices, Packing
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.checkpoint import Description
@@ -175,18 +175,13 @@ class ItemReader:
         member, samples = f"{self.task}_embeddings", self.table["sample"][items]
         spans = zip(samples, self.table["first_word"][items], self.word_counts[items], strict=True)
         parts = [self.split.read(sample, member, first, count) for sample, first, count in spans]
-        return _joined(parts, size)
+        return torch.from_numpy(stack_rows(parts, size))
 
     def _read_features(self, items: Indices, tables: list[Indices], size: int) -> Tensor:
         spans = zip(self.table["sample"][items], tables, strict=True)
         parts = [self.split.read(s, "features", 0, rows.max() + 1)[rows] for s, rows in spans]
-        return _joined(parts, size)
+        return torch.from_numpy(stack_rows(parts, size))
 
 
 def _ranges(firsts: Indices, counts: Indices) -> Indices:
     return np.repeat(firsts - starts(counts), counts) + np.arange(counts.sum())
-
-
-def _joined(parts: list[NDArray[Any]], size: int) -> Tensor:
-    filler = np.zeros((size - sum(map(len, parts)), parts[0].shape[1]), parts[0].dtype)
-    return torch.from_numpy(np.concatenate([*parts, filler]))
