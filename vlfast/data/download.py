@@ -18,6 +18,7 @@ from vlfast.console import say
 from vlfast.data.address import EXTRAS, Address
 from vlfast.data.files import file_sha256
 from vlfast.errors import InputError
+from vlfast.extras import needs_extra
 
 T = TypeVar("T")
 
@@ -74,14 +75,9 @@ def download(address: Address, sha256: str, size: int | None, path: Path) -> Non
 
 
 def _filesystem(address: Address) -> Any:
-    try:
+    with needs_extra(EXTRAS[address.protocol], f"Reading {address}"):
         options = _http_options(SILENT_SECONDS) if address.is_http else {}
         return fsspec.filesystem(address.protocol, **options)
-    except ImportError:
-        raise InputError(
-            f"Reading {address} needs a package that is not installed. Run "
-            f"`pip install '.[{EXTRAS[address.protocol]}]'` in vlfast's checkout."
-        ) from None
 
 
 @functools.cache
