@@ -5,22 +5,37 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from vlfast.data.files import listing
 from vlfast.data.regions import half_precision, region_rows
+from vlfast.data.sources import VISUAL_GENOME
 from vlfast.data.tsv import BottomUpTsv
 from vlfast.errors import InputError
 
 Members = dict[str, NDArray[Any]]
 
 
+class RegionSource(Protocol):
+    """The regions of a list of images, none of which is missing."""
+
+    feature_source: str  # the name that manifests and checkpoints record
+    inputs: dict[str, Any]  # what decides the values, for `SplitWriter.resume`
+
+    def starting_at(self, start: int) -> Iterator[Members]:
+        """The members of each image from the list's `start`th on, in order."""
+
+
 class ImageFeatures:
     """Checks at once that every image has features, then yields their members in order."""
 
-    def __init__(self, paths: Sequence[Path], image_ids: Sequence[int]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], image_ids: Sequence[int], feature_source: str | None = None
+    ) -> None:
+        self.feature_source = feature_source or VISUAL_GENOME
+        self.inputs: dict[str, Any] = {"--features": paths, "--feature-source": self.feature_source}
         self._source = source = BottomUpTsv(paths)
         self._image_ids = image_ids
         missing = [image_id for image_id in image_ids if image_id not in source]
