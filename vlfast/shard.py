@@ -8,7 +8,7 @@ import tyro
 
 from vlfast.console import run_command
 from vlfast.data.address import NOT_A_FOLDER
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RegionFlags
 from vlfast.errors import InputError
 from vlfast.vcr.inputs import VcrInputs
 
@@ -17,9 +17,8 @@ def visdial(
     dialogs: Path,
     split: str,
     out: Path,
+    regions: Annotated[RegionFlags, tyro.conf.arg(name="")],
     dense: Path | None = None,
-    features: tuple[Path, ...] = (),
-    feature_source: str | None = None,
     text_encoder: str = DEFAULT_TEXT_ENCODER,
     overwrite: bool = False,
 ) -> None:
@@ -29,9 +28,8 @@ def visdial(
         dialogs: The split's JSON file, v1.0 or v0.9, plain or gzipped.
         split: The name to store it under. Training reads train and val.
         out: The data set's folder, which gets one subfolder a split.
+        regions: Where the regions come from. Without any, the split holds text alone.
         dense: Dense relevance annotations, for NDCG and dense finetuning.
-        features: Bottom-up-attention TSV files. Without them the split holds text alone.
-        feature_source: A name for the detector that made the features, if not visual-genome.
         text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
         overwrite: Replace the split if it exists, once the new one is complete.
     """
@@ -39,7 +37,7 @@ def visdial(
     from vlfast.visdial.sharding import shard_visdial
 
     tokenizer = Tokenizer.load(text_encoder)
-    shard_visdial(dialogs, out, split, tokenizer, dense, features, feature_source, overwrite)
+    shard_visdial(dialogs, out, split, tokenizer, dense, overwrite=overwrite, **vars(regions))
 
 
 def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:

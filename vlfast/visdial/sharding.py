@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
-from vlfast.data.features import ImageFeatures, Members
-from vlfast.data.sources import VISUAL_GENOME
+from vlfast.data.features import Members
+from vlfast.data.sources import RegionFlags
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
-from vlfast.errors import InputError
 from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
 from vlfast.visdial.options import build_options
 
@@ -33,16 +32,19 @@ def shard_visdial(
     features: Sequence[Path] = (),
     feature_source: str | None = None,
     overwrite: bool = False,
+    **flags: Any,
 ) -> None:
-    """Writes the split `out/split`. With no features it holds text alone."""
-    if feature_source and not features:
-        raise InputError("--feature-source describes --features. Give both or neither.")
-    inputs = {"--dialogs": dialogs, "--dense": dense, "--features": features}
+    """Writes the split `out/split`. With no regions it holds text alone.
+
+    `flags` are the other fields of `RegionFlags`.
+    """
+    region_flags = RegionFlags(tuple(features), feature_source, **flags)
+    inputs = {"--dialogs": dialogs, "--dense": dense}
     with write_split(out, split, overwrite, inputs) as writer:
         dense_rounds = read_dense(dense) if dense else None
         given = read_dialogs(dialogs)
         image_ids = given.image_ids.tolist()
-        source = ImageFeatures(features, image_ids) if features else None
+        source = region_flags.open(image_ids)
         relevance: dict[int, NDArray[np.float32]] = {}  # by dialog
         dense_positions = np.empty(0, np.int64)
         if dense_rounds:
@@ -56,6 +58,7 @@ def shard_visdial(
         kept = writer.resume(
             word_pieces=(text.ids, text.captions, text.turns, text.answers),
             built_options=None if complete is given else complete.options,
+            **(source.inputs if source else {}),
         )
         images = source.starting_at(kept) if source else itertools.repeat({}, len(image_ids) - kept)
         no_relevance = np.empty(0, np.float32)
@@ -73,10 +76,10 @@ def shard_visdial(
             METHOD,
             {"rounds": rounds},
             tokenizer,
-            (feature_source or VISUAL_GENOME) if features else None,
+            source.feature_source if source else None,
             {"options": complete.option_count, "built_options": complete is not given},
         )
-    kind = f"{manifest.feature_width}-wide features" if features else "text only"
+    kind = f"{manifest.feature_width}-wide features" if source else "text only"
     say(
         f"Wrote {out / split}: {len(image_ids):,} dialogs, {len(complete.scored):,} rounds of "
         f"{complete.option_count} options, {len(relevance):,} dense rounds, {kind}."
