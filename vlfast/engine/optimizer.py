@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from vlfast.engine.clipping import TensorClipper
+from vlfast.engine.settings import AdamRule
 from vlfast.engine.task import Group
 from vlfast.ops.adam import AdamStep, adam
 
@@ -35,12 +37,24 @@ class Adam:
         dtype: torch.dtype = torch.float32,
         l2: bool = False,
         clip_norm: float | None = None,
+        rule: AdamRule = "decoupled",
     ) -> None:
-        """With `l2` it is `torch.optim.Adam`, and otherwise the rule of `vlfast.ops.adam`."""
-        self._l2, self._clip_norm = l2, clip_norm
-        first = next(model.parameters())
+        """The rule "decoupled" is that of `vlfast.ops.adam`, and "l2" is `torch.optim.Adam`.
+
+        "bert" clips each tensor by itself. If the model has a method `stacked`, that gives the
+        number of equal tensors in a parameter, by its name.
+        """
+        self._rule, self._clip_norm = "l2" if l2 else rule, clip_norm
         copied = set(compute_parameters) if dtype == torch.bfloat16 else set()
-        named = list(model.named_parameters())
+        named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        # Frozen parameters stay out of the buffers, and are saved as they came.
+        self._frozen: dict[str, Tensor] = {}
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                self._frozen[name] = parameter.data
+                if parameter in copied:
+                    parameter.data = parameter.data.to(dtype)
+                    copied.remove(parameter)
         named.sort(key=lambda entry: (entry[1] not in copied, group(entry[0])))
         self.names = [name for name, _ in named]
         self.parameters = [parameter for _, parameter in named]
@@ -51,6 +65,7 @@ class Adam:
             start, end = end, end + -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
             self._spans.append(_Span(start, end, group(name), parameter in copied))
         self.ends = [span.end for span in self._spans]  # of each parameter, in the flat buffers
+        first = self.parameters[0]
         self.master = first.new_zeros(end)
         copy_end = max((span.end for span in self._spans if span.copied), default=0)
         self._copy = first.new_zeros(copy_end, dtype=dtype)
@@ -62,6 +77,15 @@ class Adam:
 
         self.grad, self._mean, self._square = (torch.zeros_like(self.master) for _ in range(3))
         self._grads = self._views(self.grad)
+        self._clipper = None
+        if rule == "bert" and clip_norm is not None:
+            stacked = getattr(model, "stacked", lambda _: 1)
+            starts = [
+                span.start + part * parameter.numel() // stacked(name)
+                for span, (name, parameter) in zip(self._spans, named, strict=True)
+                for part in range(stacked(name))
+            ]
+            self._clipper = TensorClipper(self.grad, starts, clip_norm)
         # A parameter that no loss has reached is skipped, so that it does not even decay.
         self.reached = [False] * len(named)
         self._eager = False
@@ -93,14 +117,20 @@ class Adam:
         """
         norm = torch.dot(self.grad, self.grad).sqrt()
         self.healthy &= (norm + loss).isfinite()
-        if self._clip_norm is not None:
+        if self._clipper:
+            self._clipper.clip()
+        elif self._clip_norm is not None:
             self.grad *= (self._clip_norm / (norm + 1e-6)).clamp(max=1)
         for span in self._merged_spans():
             where = slice(span.start, span.end)
             step = AdamStep(number, rate(span.group.peak_rate), span.group.decay)
-            if self._l2:  # the decay joins the gradient, and epsilon the bias-corrected √v
+            if (
+                self._rule == "l2"
+            ):  # the decay joins the gradient, and epsilon the bias-corrected √v
                 self.grad[where].add_(self.master[where], alpha=step.decay)
                 step = replace(step, decay=0.0, eps=1e-8 * math.sqrt(1 - step.beta2**number))
+            elif self._rule == "bert":
+                step = _uncorrected(step)
             adam(
                 self.master[where],
                 self.grad[where],
@@ -117,7 +147,7 @@ class Adam:
         self._copy.copy_(self.master[: len(self._copy)])
 
     def weights(self) -> dict[str, Tensor]:
-        return self._named(self.master)
+        return self._frozen | self._named(self.master)
 
     def gradients(self) -> dict[str, Tensor]:
         return self._named(self.grad)
@@ -161,3 +191,9 @@ class Adam:
             else:
                 merged.append(_Span(span.start, span.end, span.group, span.copied))
         return merged
+
+
+def _uncorrected(step: AdamStep) -> AdamStep:
+    """The step that makes the op compute θ ← θ - rate·(m/(√v + ε) + decay·θ)."""
+    factor = replace(step, rate=1.0).size * (1 - step.rate * step.decay)
+    return replace(step, rate=step.rate / factor, decay=step.decay * factor)

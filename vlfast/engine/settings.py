@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
+AdamRule = Literal["decoupled", "l2", "bert"]
 # The flag's text reaches `Runtime.locate_data` as it is, since a Path would collapse "//".
 Data = Annotated[
     Location | None,
@@ -27,6 +28,7 @@ Data = Annotated[
     ),
 ]
 REMOTE_WINDOW = 16  # shards
+DROPS = 60, 80  # percent of the horizon: 12 and 16 of VQA's 20 epochs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +93,9 @@ class Training(Runtime):
 
     lr: float
     """The peak learning rate."""
-    schedule: Literal["linear", "plateau"] = "linear"
-    """linear warms up and decays. plateau halves the rate when validation stalls."""
+    schedule: Literal["linear", "drops", "plateau"] = "linear"
+    """linear warms up and decays. drops warms up, and divides the rate by 10 after 60% and 80% of
+    the horizon. plateau halves the rate when validation stalls."""
     warmup: float = 0.0
     """Updates of linear warm-up or, if below 1, their share of the horizon."""
     horizon: int | None = None
@@ -100,10 +103,11 @@ class Training(Runtime):
     min_lr: float = 0.0
     """A floor under the rate, warm-up included. It never raises the rate above its peak."""
     weight_decay: float = 0.01
-    adam: Literal["decoupled", "l2"] = "decoupled"
-    """decoupled is VisDial-BERT's Adam, with epsilon 1e-6. l2 is torch.optim.Adam, with 1e-8."""
+    adam: AdamRule = "decoupled"
+    """decoupled is VisDial-BERT's Adam, with epsilon 1e-6. l2 is torch.optim.Adam, with 1e-8. bert
+    is ViLBERT's, with 1e-6 and no bias correction."""
     clip_norm: float | None = None
-    """The gradient's largest global norm."""
+    """The gradient's largest norm: as a whole or, with --adam bert, of each tensor."""
 
     select: str
     """The validation metric that chooses best/."""
@@ -113,6 +117,8 @@ class Training(Runtime):
     """Stops once the best validation is this many back."""
     save_minutes: float = 10.0
     """The longest stretch of training between saves."""
+    tensorboard: bool = False
+    """Also writes the losses and metrics for TensorBoard, in the run folder."""
 
     # The settings that a resumed run need not repeat.
     may_change: ClassVar[tuple[str, ...]] = (
@@ -121,6 +127,7 @@ class Training(Runtime):
         "data",
         "max_steps",
         "save_minutes",
+        "tensorboard",
     )
 
     def __post_init__(self) -> None:
@@ -155,7 +162,12 @@ class Training(Runtime):
             return peak
         horizon = self.horizon or length
         warmup = self.warmup if self.warmup >= 1 else self.warmup * horizon
-        share = step / warmup if step < warmup else (horizon - step) / max(horizon - warmup, 1e-9)
+        if step < warmup:
+            share = step / warmup
+        elif self.schedule == "drops":
+            share = 0.1 ** sum(100 * step > percent * horizon for percent in DROPS)
+        else:
+            share = (horizon - step) / max(horizon - warmup, 1e-9)
         return max(min(self.min_lr, peak), peak * share)
 
 
