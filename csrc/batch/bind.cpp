@@ -49,6 +49,17 @@ Round round_of_tokens(Ints context, Ints segments, const std::vector<Ints>& opti
   return round;
 }
 
+// One sequence, all in segment 0: a context whose only option is empty.
+Round sentence(Ints tokens, uint64_t key) {
+  require(!tokens.empty(), "a sentence lacks its CLS");
+  Round round;
+  round.segments.resize(tokens.size());
+  round.context = std::move(tokens);
+  round.key = key;
+  add_distinct_options(round, {Ints()});
+  return round;
+}
+
 py::dict stream_arrays(const Stream& stream) {
   return py::dict("groups"_a = to_array(stream.groups, 5), "kept"_a = to_array(stream.kept),
                   "pooled"_a = to_array(stream.pooled), "masked"_a = to_array(stream.masked),
@@ -58,7 +69,9 @@ py::dict stream_arrays(const Stream& stream) {
 // Each piece is: round, first option, end option, first region, regions.
 py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, int>>& fields,
                      bool shared, int cls, int sep, int mask, double token_rate, double region_rate,
-                     int most_masked, int vocabulary) {
+                     int most_masked, int vocabulary, bool as_vilbert) {
+  require(!as_vilbert || (vocabulary > 0 && !most_masked),
+          "ViLBERT's masking needs a vocabulary, and takes no limit");
   require(most_masked == 0 || (most_masked > 0 && vocabulary > 0 && !shared),
           "BERT's masking needs a vocabulary and joint sequences");
   std::vector<Piece> pieces;
@@ -70,7 +83,8 @@ py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, i
   Packed out;
   {
     py::gil_scoped_release released;
-    out = pack(pieces, {shared, cls, sep, mask, token_rate, region_rate, most_masked, vocabulary});
+    out = pack(pieces, {shared, cls, sep, mask, token_rate, region_rate, most_masked, vocabulary,
+                        as_vilbert});
   }
   return py::dict(
       "text"_a = stream_arrays(out.text), "vision"_a = stream_arrays(out.vision),
@@ -83,6 +97,7 @@ py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, i
 const Binding binding([](py::module_& module) {
   py::class_<Round> round(module, "Round");
   round.def(py::init(&round_of_tokens), "context"_a, "segments"_a, "options"_a);
+  round.def_static("sentence", &sentence, "tokens"_a, "key"_a = 0);
   round.def_readwrite("key", &Round::key);
   for (auto [name, member] : {std::pair{"context", &Round::context},
                               {"option_offsets", &Round::option_offsets},
@@ -94,7 +109,8 @@ const Binding binding([](py::module_& module) {
   module.def("build_rounds", &build_rounds, "requests"_a, "cls"_a, "sep"_a, "max_rounds"_a,
              "max_length"_a, "max_context"_a, "sample"_a, "fit_answer"_a);
   module.def("pack_rounds", &pack_arrays, "pieces"_a, "shared"_a, "cls"_a, "sep"_a, "mask"_a,
-             "token_rate"_a, "region_rate"_a, "most_masked"_a = 0, "vocabulary"_a = 0);
+             "token_rate"_a, "region_rate"_a, "most_masked"_a = 0, "vocabulary"_a = 0,
+             "as_vilbert"_a = false);
 });
 
 }  // namespace

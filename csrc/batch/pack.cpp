@@ -57,7 +57,7 @@ class Packer {
         keep(out.text, out.text.masked, rows());
         out.text.labels.push_back(token);
       }
-      token = rules_.mask;
+      token = rules_.as_vilbert ? disguise(token, *random) : rules_.mask;
     }
     out.tokens.push_back(token);
     out.segments.push_back(segment);
@@ -87,8 +87,13 @@ class Packer {
     close_group(out.text, start, rows(), rows());
   }
 
-  // Chooses a fixed share of the last sequence, and at least one token. Of the chosen tokens that
-  // do not become MASK, half become random ones and half stay.
+  // Of the chosen tokens that do not become MASK, half become random ones and half stay.
+  int disguise(int token, Random& random) const {
+    if (random.chance(kMaskedShare)) return rules_.mask;
+    return random.chance(0.5) ? random.below(rules_.vocabulary) : token;
+  }
+
+  // Chooses a fixed share of the last sequence, and at least one token.
   void mask_as_bert(int start, Random& random) {
     int left = static_cast<int>(std::count_if(out.tokens.begin() + start, out.tokens.end(),
                                               [&](int token) { return is_word(token); }));
@@ -100,11 +105,7 @@ class Packer {
       --wanted;
       keep(out.text, out.text.masked, row);
       out.text.labels.push_back(token);
-      if (random.chance(kMaskedShare)) {
-        token = rules_.mask;
-      } else if (random.chance(0.5)) {
-        token = random.below(rules_.vocabulary);
-      }
+      token = disguise(token, random);
     }
   }
 
@@ -125,17 +126,17 @@ class Packer {
     close_group(out.text, start, context_end, rows());
   }
 
-  // One draw a round. The whole-image row may be zeroed but enters no loss, and one more real
-  // region is always chosen without being zeroed.
+  // One draw a round. By VisDial-BERT's rule the whole-image row may be zeroed but enters no loss,
+  // and one more real region is always chosen without being zeroed.
   std::vector<bool> choose_regions(const Piece& piece) {
     std::vector<bool> chosen(piece.regions);
     if (rules_.region_rate == 0 || piece.regions == 0) return chosen;
     Random random(piece.round->key, Purpose::kRegions);
-    for (int i = 0; i < piece.regions; ++i) {
+    for (int i = rules_.as_vilbert ? 1 : 0; i < piece.regions; ++i) {
       chosen[i] = random.chance(rules_.region_rate);
       if (chosen[i] && random.chance(kZeroedShare)) out.zeroed.push_back(piece.first_region + i);
     }
-    if (piece.regions > 1) chosen[1 + random.below(piece.regions - 1)] = true;
+    if (!rules_.as_vilbert && piece.regions > 1) chosen[1 + random.below(piece.regions - 1)] = true;
     return chosen;
   }
 

@@ -19,6 +19,9 @@ struct PackRules {
   // With 0, each token becomes MASK at `token_rate`. Otherwise joint sequences follow BERT's rule.
   int most_masked;
   int vocabulary;  // the random tokens of BERT's rule are below this
+  // ViLBERT's rule: tokens are chosen at `token_rate` and then treated as by BERT. The whole-image
+  // row is never chosen, and no region is forced.
+  bool as_vilbert;
 };
 
 // A group is rows that attend together: a sequence, or in shared mode a piece.

@@ -21,6 +21,7 @@ from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.models.released import (
+    ANSWER_BIAS,
     TOKEN_TYPES,
     import_weights,
     is_two_stream,
@@ -41,6 +42,7 @@ class Checkpoint:
     load_tokenizer: Callable[[], Tokenizer]  # deferred, since scoring tokens needs no download
     feature_source: str | None = None
     inputs: dict[str, Any] = field(default_factory=dict)  # the method's input settings
+    stored: tuple[str, ...] = ()  # the weights' names as --init found them, before any was dropped
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -97,7 +99,8 @@ def load_checkpoint(
 
     state = plain_keys(read_tensors(path))
     two_stream = is_two_stream(state)
-    sizes = replace(read_config(config) if config else EncoderConfig(), two_stream=two_stream)
+    sizes = read_config(config) if config else EncoderConfig()
+    sizes = replace(sizes, two_stream=two_stream, answers=len(state.get(ANSWER_BIAS, ())))
     weights = import_weights(state, sizes, path)
     features = VISUAL_GENOME if two_stream else None
     return Checkpoint(str(path), sizes, weights, tokenizer_loader(text_encoder), features)

@@ -31,11 +31,12 @@ class EncoderConfig:
     t_biattention_id: tuple[int, ...] = (6, 7, 8, 9, 10, 11)
     v_biattention_id: tuple[int, ...] = (0, 1, 2, 3, 4, 5)
     fusion_method: str = "mul"
+    answers: int = 0  # the classes of VQA's head, if there is one
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            least = 0 if field.name == "v_num_hidden_layers" else 1
+            least = 0 if field.name in ("v_num_hidden_layers", "answers") else 1
             if field.type is int and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{field.name} must be a positive whole number, not {value!r}.")
         for prefix in ("", "v_", "bi_"):
@@ -112,4 +113,4 @@ class EncoderConfig:
             )
         names = [field.name for field in fields(self)]
         vision = {name: getattr(sizes, name) for name in names[names.index("two_stream") :]}
-        return replace(self, **vision)
+        return replace(replace(self, **vision), answers=0)

@@ -14,3 +14,8 @@ def ranking_score(logits: Tensor) -> Tensor:
 def word_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Summed over the masked rows."""
     return functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
+
+
+def divergence(logits: Tensor, targets: Tensor) -> Tensor:
+    """Σ y·(log y - log softmax(logits)) over [rows, classes]: the dense and the region loss."""
+    return functional.kl_div(logits.log_softmax(1), targets.to(logits.dtype), reduction="sum")

@@ -1,4 +1,4 @@
-"""The encoder with its three heads: does the pair match, masked words, and masked regions."""
+"""The encoder with its heads: does the pair match, masked words and regions, and VQA's answer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from vlfast.ops import attention_kernel
 from vlfast.ops.dispatch import use_kernel
 
 INITIAL_DEVIATION = 0.02
+ANSWER_DROPOUT = 0.5  # inside the answer head, whenever the rest has any
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Outputs:
     match: Tensor  # [options, 2]; class 0 means that the option is correct
     words: Tensor | None  # [masked tokens, vocabulary]
     regions: Tensor | None  # [masked regions, classes]
+    answers: Tensor | None = None  # [options, answers], if the model has that head
 
 
 class Transform(nn.Module):
@@ -56,6 +58,29 @@ class RegionHead(nn.Module):
         return self.decoder(self.transform(rows)).to(self.transform.norm.weight.dtype)
 
 
+class NormedLinear(Linear):
+    """Its matrix is gain · weight / ‖weight‖, with one gain and the Frobenius norm."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.gain = nn.Parameter(torch.empty(()))
+
+    def forward(self, input: Tensor) -> Tensor:
+        scale = self.gain / torch.linalg.vector_norm(self.weight)
+        return functional.linear(input * scale, self.weight, self.bias)
+
+
+class AnswerHead(nn.Module):
+    def __init__(self, width: int, answers: int) -> None:
+        super().__init__()
+        self.hidden = NormedLinear(width, 2 * width)
+        self.decoder = NormedLinear(2 * width, answers)
+
+    def forward(self, pooled: Tensor, dropout: float) -> Tensor:
+        hidden = self.hidden(pooled).relu()
+        return self.decoder(functional.dropout(hidden, ANSWER_DROPOUT if dropout else 0.0))
+
+
 class Model(nn.Module):
     """Call `load` before use: a new model's weights are uninitialised."""
 
@@ -70,6 +95,8 @@ class Model(nn.Module):
         if config.two_stream:
             self.vision_pooler = Linear(config.v_hidden_size, pooled)
             self.region_head = RegionHead(config)
+            if config.answers:
+                self.answer_head = AnswerHead(pooled, config.answers)
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +118,8 @@ class Model(nn.Module):
         if len(regions.layout.masked):
             region_logits = self.region_head(vision.index_select(0, regions.layout.masked))
         pooled = functional.dropout(self._fuse(pooled.relu(), vision, regions), dropout)
-        return Outputs(self.match_head(pooled), word_logits, region_logits)
+        answers = self.answer_head(pooled, dropout) if self.config.answers else None
+        return Outputs(self.match_head(pooled), word_logits, region_logits, answers)
 
     def _fuse(self, pooled_text: Tensor, vision: Tensor, regions: RegionInputs) -> Tensor:
         images = _pool(self.vision_pooler, vision, regions.layout.pooled).relu()
@@ -111,19 +139,25 @@ class Model(nn.Module):
             fresh.append(name)
             if parameter.dim() > 1:
                 parameter.normal_(0, deviation)
+            elif name.endswith(".gain"):  # so that the matrix starts as the weight just drawn
+                parameter.copy_(self.get_parameter(name.removesuffix("gain") + "weight").norm())
             else:
                 parameter.fill_(1 if name.endswith("norm.weight") else 0)
         return fresh
 
     def compute_parameters(self) -> list[nn.Parameter]:
         """Those that may be bf16. Tables, norms, boxes and the path to the score stay float32."""
-        precise = ("pooler", "match_head", "boxes")
+        precise = ("pooler", "match_head", "boxes", "answer_head.hidden", "answer_head.decoder")
         return [
             parameter
             for name, module in self.named_modules()
             if isinstance(module, Linear) and not name.endswith(precise)
             for parameter in module.parameters()
         ]
+
+    def stacked(self, name: str) -> int:
+        """How many of the released code's equal tensors the parameter holds."""
+        return 3 if ".qkv." in name else 1
 
     def capturable(self, dtype: torch.dtype) -> bool:
         """Whether to run as CUDA graphs. The stock attention path cannot: it plans on the host."""

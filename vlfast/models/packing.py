@@ -29,6 +29,9 @@ class Masking:
     # With a limit per sequence, the rule is BERT's: a fixed share of the tokens is chosen, of
     # which 80% become [MASK] and 10% a random token. Without, each becomes [MASK] at the rate.
     most_masked: int | None = None
+    # ViLBERT's rule: tokens are chosen at the rate, then treated as by BERT. No region is forced,
+    # and the whole-image row is the mean of the others after their zeroing.
+    as_vilbert: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,11 @@ def pack(
     if masking:
         specials = masking.tokenizer.cls, masking.tokenizer.sep, masking.tokenizer.mask
         rates = masking.token_rate, masking.region_rate
-        if masking.most_masked:
-            bert_rule = {"most_masked": masking.most_masked, "vocabulary": masking.tokenizer.size}
+        bert_rule = {
+            "most_masked": masking.most_masked or 0,
+            "vocabulary": masking.tokenizer.size,
+            "as_vilbert": masking.as_vilbert,
+        }
     packed = extension.pack_rounds(fields, shared, *specials, *rates, **bert_rule)
 
     rows, words = size(len(packed["tokens"])), packed["text"]["labels"]
@@ -80,10 +86,13 @@ def pack(
 
     chosen = packed["vision"]["labels"]
     most = max(len(image.boxes) for image in images)
-    table_rows = len(images) * most if bucketed else sum(len(image.boxes) for image in images)
-    vision_rows = len(packed["vision"]["groups"]) * most if bucketed else len(packed["sources"])
+    # Images of one size need no filler.
+    table_rows = min(len(images) * most, size(sum(len(image.boxes) for image in images)))
+    vision_rows = min(len(packed["vision"]["groups"]) * most, size(len(packed["sources"])))
     features = stack_rows([image.features for image in images], table_rows)
     features[packed["zeroed"]] = 0
+    if masking and masking.as_vilbert:
+        _average_regions(features, images)
 
     text_groups, vision_groups = packed["text"]["groups"], packed["vision"]["groups"]
     visible, visible_rows, seen = None, rows, text_groups[:, [START, COMMON_END]]
@@ -146,8 +155,19 @@ def _plan(queries: Ints, keys: Ints, own: Ints | None, rows: int, key_rows: int)
 
 
 def _targets(images: list[Image], chosen: Ints, rows: int) -> Tensor:
-    table = np.concatenate([image.classes for image in images if image.classes is not None])
-    return _tensor(table[chosen], rows)
+    tables = [image.classes for image in images if image.classes is not None]
+    starts = np.cumsum([0, *map(len, tables)])
+    owners = starts.searchsorted(chosen, "right") - 1
+    places = zip(owners.tolist(), (chosen - starts[owners]).tolist(), strict=True)
+    return torch.from_numpy(stack_rows([tables[at][row : row + 1] for at, row in places], rows))
+
+
+def _average_regions(features: NDArray[Any], images: list[Image]) -> None:
+    """Sets each whole-image row to its regions' mean. NumPy is far slower at this in float16."""
+    counts = [len(image.boxes) for image in images]
+    for rows in torch.from_numpy(features[: sum(counts)]).split(counts):
+        if len(rows) > 1:
+            torch.mean(rows[1:], 0, out=rows[0])
 
 
 def stack_rows(arrays: list[NDArray[Any]], rows: int) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from vlfast.models.model import INITIAL_DEVIATION, Model
 
 TOKEN_TYPES = "bert.embeddings.token_type_embeddings.weight"
 EXTENSION = "bert.embeddings.token_type_embeddings_extension.weight"
+ANSWER_BIAS = "vil_prediction.main.3.bias"
 
 # Our modules outside the layers, and the released ones.
 _MODULES = {
@@ -31,6 +32,11 @@ _MODULES = {
 }
 _ONE_STREAM = {"text_pooler": "bert.pooler.dense", "match_head": "cls.seq_relationship"}
 _TWO_STREAM = {"text_pooler": "bert.t_pooler.dense", "match_head": "cls.bi_seq_relationship"}
+_ANSWER_HEAD = {
+    "answer_head.hidden": "vil_prediction.main.0",
+    "answer_head.decoder": "vil_prediction.main.3",
+}
+_NORMED = {"weight": "weight_v", "gain": "weight_g", "bias": "bias"}
 _TABLES = {
     "words": ["bert.embeddings.word_embeddings.weight"],
     "positions": ["bert.embeddings.position_embeddings.weight"],
@@ -49,6 +55,8 @@ def released_keys(name: str, two_stream: bool) -> list[str]:
     module, _, leaf = name.rpartition(".")
     if leaf in _TABLES:
         return _TABLES[leaf]
+    if module in _ANSWER_HEAD:
+        return [f"{_ANSWER_HEAD[module]}.{_NORMED[leaf]}"]
     outside = _MODULES | (_TWO_STREAM if two_stream else _ONE_STREAM)
     if module in outside:
         return [f"{outside[module]}.{leaf}"]
@@ -105,13 +113,15 @@ def import_weights(
 
     problems = []
     for name in keys:
-        rows, *columns = parameters[name].shape
         for key in keys[name]:
-            share = {TOKEN_TYPES: 2, EXTENSION: SEGMENTS - 2}.get(key, rows // len(keys[name]))
+            shape = list(parameters[name].shape)
+            if shape:
+                share = shape[0] // len(keys[name])
+                shape[0] = {TOKEN_TYPES: 2, EXTENSION: SEGMENTS - 2}.get(key, share)
             if key not in state:
                 problems.append(f"{key} is missing")
-            elif list(state[key].shape) != [share, *columns]:
-                problems.append(f"{key} is {list(state[key].shape)}, not {[share, *columns]}")
+            elif list(state[key].shape) != shape:
+                problems.append(f"{key} is {list(state[key].shape)}, not {shape}")
     used = {key for group in keys.values() for key in group}
     extra = sorted(key for key in state.keys() - used if not _UNUSED.match(key))
     stray = ("bert.encoder.", "bert.embeddings.", "bert.v_")
