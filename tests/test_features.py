@@ -8,9 +8,16 @@ import pytest
 from data_files import random_regions, tsv_line
 
 from vlfast.data.features import ImageFeatures
+from vlfast.data.formats.tsv import BottomUpTsv
 from vlfast.data.regions import region_rows
-from vlfast.data.tsv import BottomUpTsv
 from vlfast.errors import InputError
+
+HEADER = "image_id\timage_w\timage_h\tnum_boxes\tboxes\tfeatures\n"
+
+
+def by_id(*paths):
+    readers = map(BottomUpTsv, paths)
+    return {i: reader.read(line) for reader in readers for i, line in reader.scan()}
 
 
 def assert_same(actual, expected):
@@ -35,11 +42,11 @@ def test_shuffled_images_in_several_files(tmp_path, columns, width):
     paths[0].write_text("".join(lines[:25]))
     paths[1].write_text("".join(lines[20:]), newline="\r\n")
 
-    source = BottomUpTsv(paths)
+    source = by_id(*paths)
     assert len(source) == len(ids)
     wanted = sorted(ids)[3:]
     for i, members in zip(wanted, ImageFeatures(paths, wanted), strict=True):
-        assert_same(source.read(i), images[i])
+        assert_same(source[i], images[i])
         rows = region_rows(images[i])
         np.testing.assert_array_equal(members["features"], rows.features.astype("f2"), strict=True)
         np.testing.assert_array_equal(members["boxes"], rows.boxes, strict=True)
@@ -53,20 +60,21 @@ def test_shuffled_images_in_several_files(tmp_path, columns, width):
         lambda text: text.rstrip(),
         lambda text: text.replace("\n", "\n\n"),
         lambda text: text.replace("\n", "\t\n"),
-        lambda text: "image_id\timage_w\timage_h\tnum_boxes\tboxes\tfeatures\n" + text,
+        lambda text: HEADER + text,
+        lambda text: re.sub(r"(?m)^(\w+)\t(\w+)\t(\w+)", r"\1\t\3\t\2", HEADER.upper() + text),
         lambda text: re.sub(r"[^\t\n]+", r'"\g<0>"', text),
         lambda text: re.sub(r"[^\t\n]{20,}", r"b'\g<0>'", text),
         lambda text: re.sub(r"(?m)(^|(?<=\t))\d+(?=\t)", r"\g<0>.0", text),
     ],
-    ids=["bom", "unended", "blank", "tab", "header", "quoted", "bytes-repr", "floats"],
+    ids=["bom", "unended", "blank", "tab", "header", "reordered", "quoted", "bytes-repr", "floats"],
 )
 def test_files_as_people_save_them(tmp_path, resave):
     images = [random_regions(i, width=400) for i in range(3)]
     text = "".join(tsv_line(i, regions) for i, regions in enumerate(images))
     (tmp_path / "f.tsv").write_text(resave(text), encoding="utf-8")
-    source = BottomUpTsv([tmp_path / "f.tsv"])
+    source = by_id(tmp_path / "f.tsv")
     for i, regions in enumerate(images):
-        assert_same(source.read(i), regions)
+        assert_same(source[i], regions)
 
 
 GOOD = random_regions(0)
@@ -80,6 +88,7 @@ GOOD = random_regions(0)
         (tsv_line(2, GOOD)[:-7], r"line 2 \(image 2\): Its features are not base64"),
         (tsv_line(2, GOOD)[:30], "line 2.*5 columns"),
         (tsv_line(2, GOOD).replace("\t", ","), "line 2 has too few columns"),
+        (HEADER.replace("image_h", "tall") + tsv_line(2, GOOD), "line 2.*no column image_h"),
         (tsv_line("two", GOOD), "line 2: 'two' is not an image id"),
         (tsv_line(2, replace(GOOD, width="1.640")), "width is '1.640'"),
         (tsv_line(2, random_regions(0, width=9)), "line 2.*9 features.*line 1.*8 features"),
@@ -98,13 +107,13 @@ def test_bad_files(tmp_path, second_line, message):
 
 def test_real_lxmert_file(real_data):
     path = real_data / "features" / "coco_obj36.tsv"
-    source = BottomUpTsv([path])
+    source = by_id(path)
     csv.field_size_limit(1 << 20)
     with path.open(newline="") as file:
         rows = list(csv.reader(file, delimiter="\t"))
     assert len(source) == len(rows) == 8
     for row in rows:
-        regions = source.read(int(row[0][-12:]))
+        regions = source[int(row[0][-12:])]
         assert regions.features.shape == (36, 2048)
         assert regions.features.tobytes() == base64.b64decode(row[9])
         assert (regions.boxes[:, 2:] <= [regions.width, regions.height]).all()

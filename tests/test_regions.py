@@ -50,6 +50,8 @@ def test_lists_of_integers():
         ({"boxes": np.ones((3, 5))}, r"\[3, 4\]"),
         ({"boxes": np.ones((2, 4))}, r"\[3, 4\]"),
         ({"classes": np.ones((2, 4))}, "classes have shape"),
+        ({"boxes": None}, "no boxes"),
+        ({"width": None}, "size is None by 480"),
         ({"width": 0}, "size is 0 by 480"),
         ({"height": np.inf}, "infinity"),
     ],
@@ -57,3 +59,9 @@ def test_lists_of_integers():
 def test_bad_regions(change, message):
     with pytest.raises(InputError, match=message):
         region_rows(replace(random_regions(0), **change))
+
+
+def test_the_sources_name_decides_how_regions_are_placed():
+    regions = Regions([[1], [2]], [[0, 0, 50, 10], [50, 10, 100, 40]], 640, 480)
+    assert region_rows(regions, "mine+no-boxes").boxes.tolist() == [[0, 0, 1, 1, 1]] * 3
+    assert region_rows(regions, "mine+no-sizes").boxes[2].tolist() == [0.5, 0.25, 1, 1, 0.375]

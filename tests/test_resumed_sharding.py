@@ -82,7 +82,11 @@ class VisDial:
         }
         self.write_features({})
         self.samples, self.worked_on = IMAGES, set()
-        spy(monkeypatch, features.BottomUpTsv, "read", lambda _, i: i and self.worked_on.add(i))
+
+        def note(_, entry):
+            self.worked_on.update({entry.image_id} - {0})
+
+        spy(monkeypatch, features.ImageFeatures, "_read", note)
 
     def write_features(self, changes):
         images = {i: random_regions(i, count=1 + i % 5) for i in range(IMAGES)} | changes

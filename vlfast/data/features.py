@@ -4,18 +4,27 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.console import say
 from vlfast.data.files import listing
-from vlfast.data.regions import half_precision, region_rows
+from vlfast.data.formats.paths import FORMATS, open_readers
+from vlfast.data.formats.reader import Reader
+from vlfast.data.regions import NO_BOXES, NO_SIZES, Regions, half_precision, region_rows
 from vlfast.data.sources import VISUAL_GENOME
-from vlfast.data.tsv import BottomUpTsv
 from vlfast.errors import InputError
 
 Members = dict[str, NDArray[Any]]
+PLACING = {
+    NO_BOXES: "has no boxes, so every region gets the whole image's",
+    NO_SIZES: "has no image sizes, so each image is taken to end where its boxes do",
+}
 
 
 class RegionSource(Protocol):
@@ -28,63 +37,117 @@ class RegionSource(Protocol):
         """The members of each image from the list's `start`th on, in order."""
 
 
+class _Entry(NamedTuple):
+    image_id: int
+    reader: Reader[Any]
+    place: Any
+
+    def __str__(self) -> str:
+        return f"{self.reader.where(self.place)} (image {self.image_id})"
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OSError) as error:
+            raise InputError(f"{self}: {error}") from None
+
+    def read(self) -> Regions:
+        with self.named():
+            return self.reader.read(self.place)
+
+
 class ImageFeatures:
     """Checks at once that every image has features, then yields their members in order."""
 
     def __init__(
         self, paths: Sequence[Path], image_ids: Sequence[int], feature_source: str | None = None
     ) -> None:
-        self.feature_source = feature_source or VISUAL_GENOME
-        self.inputs: dict[str, Any] = {"--features": paths, "--feature-source": self.feature_source}
-        self._source = source = BottomUpTsv(paths)
-        self._image_ids = image_ids
-        missing = [image_id for image_id in image_ids if image_id not in source]
-        if missing:
+        self._entries = _find(paths, image_ids)
+        by_reader: dict[Reader[Any], list[_Entry]] = {}
+        for entry in self._entries:
+            by_reader.setdefault(entry.reader, []).append(entry)
+        unknown = [reader.path for reader in by_reader if not reader.visual_genome]
+        if unknown and not feature_source:
             raise InputError(
-                f"{len(missing):,} of {len(image_ids):,} images have no features in "
-                f"{listing(paths)}, which hold {len(source):,} images. Add the files that hold "
-                f"them to --features. The missing ids: {listing(missing)}."
+                f"The format of {listing(unknown, 3)} does not tell which detector made the "
+                "features. Name it with --feature-source, the same for every split. Use "
+                f"{VISUAL_GENOME} only for those of Anderson et al.'s bottom-up-attention "
+                "ResNet-101, which the released checkpoints need."
             )
-        for image_id in image_ids:
-            source.check_repeats(image_id)
+        self.feature_source = feature_source or VISUAL_GENOME
+        self._placing_given = self.feature_source.endswith(tuple(PLACING))
+        first = self._entries[0]
+        if not self._placing_given and (lacks := first.read().lacks):
+            self.feature_source += lacks
+            say(f"{first.reader.path} {PLACING[lacks]}. The source is {self.feature_source}.")
+        self._layout = self._convert(first)[1]
+        for entries in by_reader.values():  # a file of another kind should not wait for its turn
+            self._read(entries[0])
+        self.inputs: dict[str, Any] = {
+            "--features": [r.stamp([e.place for e in used]) for r, used in by_reader.items()],
+            "--feature-source": self.feature_source,
+        }
 
     def __iter__(self) -> Iterator[Members]:
         return self.starting_at(0)
 
     def starting_at(self, start: int) -> Iterator[Members]:
-        """Skips the images before `start`, except that the first still sets the widths."""
-        image_ids = self._image_ids[start:]
-        expected = _widths(self._read(self._image_ids[0])) if start else None
-        for image_id, members in zip(image_ids, self._read_ahead(image_ids), strict=True):
-            widths = _widths(members)
-            expected = expected or widths
-            if widths != expected:
-                raise InputError(
-                    f"{self._source.where(image_id)} has {widths} a region, but "
-                    f"{self._source.where(self._image_ids[0])} has {expected}. Use complete "
-                    "files from one detector."
-                )
-            yield members
-
-    def _read_ahead(self, image_ids: Sequence[int]) -> Iterator[Members]:
-        threads = min(os.cpu_count() or 1, 8)  # reading, base64 and casts release the GIL
+        threads = min(os.cpu_count() or 1, 8)  # reading, decoding and casts release the GIL
         pending: deque[Future[Members]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for image_id in image_ids:
-                pending.append(pool.submit(self._read, image_id))
+            for entry in self._entries[start:]:
+                pending.append(pool.submit(self._read, entry))
                 if len(pending) > 4 * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
 
-    def _read(self, image_id: int) -> Members:
-        try:
-            return half_precision(region_rows(self._source.read(image_id)))
-        except InputError as error:
-            raise InputError(f"{self._source.where(image_id)}: {error}") from None
+    def _read(self, entry: _Entry) -> Members:
+        members, layout = self._convert(entry)
+        if layout != self._layout:
+            raise InputError(
+                f"{entry} has {layout}, but {self._entries[0]} has {self._layout}. Use complete "
+                "files from one detector."
+            )
+        return members
+
+    def _convert(self, entry: _Entry) -> tuple[Members, str]:
+        """The members, and in words what all images must have in common."""
+        regions = entry.read()
+        with entry.named():
+            members = half_precision(region_rows(regions, self.feature_source))
+        names = [name for name in ("features", "classes") if name in members]
+        layout = " and ".join(f"{members[name].shape[1]} {name}" for name in names) + " a region"
+        if regions.lacks and not self._placing_given:
+            layout += f" ({regions.lacks[1:].replace('-', ' ')})"
+        return members, layout
 
 
-def _widths(members: Members) -> str:
-    return " and ".join(
-        f"{members[name].shape[1]} {name}" for name in ("features", "classes") if name in members
-    )
+def _find(paths: Sequence[Path], image_ids: Sequence[int]) -> list[_Entry]:
+    """Overlapping files may repeat an image, as long as they agree on it."""
+    wanted, held = set(image_ids), 0
+    found: dict[int, _Entry] = {}
+    repeats = []
+    for reader in open_readers(paths):
+        for image_id, place in reader.scan():
+            held += 1
+            if image_id in wanted:
+                entry = _Entry(image_id, reader, place)
+                if found.setdefault(image_id, entry) is not entry:
+                    repeats.append(entry)
+    if not held:
+        raise InputError(f"There are no features in {listing(paths)}. {FORMATS}")
+    if missing := [image_id for image_id in image_ids if image_id not in found]:
+        raise InputError(
+            f"{len(missing):,} of {len(image_ids):,} images have no features in "
+            f"{listing(paths)}, which hold {held:,} images. Add the files that hold "
+            f"them to --features. The missing ids: {listing(missing)}."
+        )
+    for entry in repeats:
+        first = found[entry.image_id]
+        if not all(map(np.array_equal, astuple(first.read()), astuple(entry.read()))):
+            raise InputError(
+                f"There are different features in {first} and in {entry}. Remove one of them."
+            )
+    return [found[image_id] for image_id in image_ids]

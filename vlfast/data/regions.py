@@ -8,14 +8,25 @@ from numpy.typing import ArrayLike, NDArray
 
 from vlfast.errors import InputError
 
+# A feature source's name ends in one of these if its files could not place the regions exactly.
+NO_BOXES = "+no-boxes"  # every region has the whole image's box
+NO_SIZES = "+no-sizes"  # the image ends where its boxes do
+
 
 @dataclass(frozen=True)
 class Regions:
     features: ArrayLike  # [n, width]
-    boxes: ArrayLike  # [n, 4]: x1, y1, x2, y2 in pixels
-    width: float  # of the image, in pixels
-    height: float
+    boxes: ArrayLike | None = None  # [n, 4]: x1, y1, x2, y2 in pixels
+    width: float | None = None  # of the image, in pixels
+    height: float | None = None
     classes: ArrayLike | None = None  # [n, classes], the detector's probabilities
+
+    @property
+    def lacks(self) -> str:
+        """NO_BOXES, NO_SIZES or nothing."""
+        if self.boxes is None:
+            return NO_BOXES
+        return NO_SIZES if self.width is None or self.height is None else ""
 
 
 @dataclass(frozen=True)
@@ -27,20 +38,23 @@ class RegionRows:
     classes: NDArray[np.float32] | None  # [1 + n, classes]
 
 
-def region_rows(regions: Regions) -> RegionRows:
+def region_rows(regions: Regions, feature_source: str | None = None) -> RegionRows:
+    """The source's name decides how regions are placed, so shards and live input agree."""
     features = _matrix("features", regions.features, None, None)
     count = len(features)
-    boxes = _matrix("boxes", regions.boxes, count, 4)
-    size = _numbers("width and height", [regions.width, regions.height])
-    if size.shape != (2,) or size.min() <= 0:
-        raise InputError(
-            f"The image's size is {regions.width} by {regions.height}. Give it in pixels."
-        )
-
     locations = np.empty((1 + count, 5), np.float32)
-    locations[0] = 0, 0, 1, 1, 1
-    locations[1:, :4] = boxes / size[[0, 1, 0, 1]]
-    locations[1:, 4] = (boxes[:, 2:] - boxes[:, :2]).prod(1) / size.prod()
+    locations[:] = 0, 0, 1, 1, 1
+    source = feature_source or ""
+    if not source.endswith(NO_BOXES):
+        if regions.boxes is None:
+            raise InputError("The regions have no boxes. Give them in pixels.")
+        boxes = _matrix("boxes", regions.boxes, count, 4)
+        if source.endswith(NO_SIZES):
+            size = np.where((far := boxes[:, 2:].max(0)) > 0, far, 1)
+        else:
+            size = _size(regions)
+        locations[1:, :4] = boxes / size[[0, 1, 0, 1]]
+        locations[1:, 4] = (boxes[:, 2:] - boxes[:, :2]).prod(1) / size.prod()
 
     classes = None
     if regions.classes is not None:
@@ -66,7 +80,15 @@ def half_precision(rows: RegionRows) -> dict[str, NDArray[Any]]:
     return members
 
 
-def _numbers(name: str, values: ArrayLike) -> NDArray[np.float32]:
+def _size(regions: Regions) -> NDArray[np.float32]:
+    if not regions.lacks:
+        size = _numbers("width and height", [regions.width, regions.height])
+        if size.shape == (2,) and size.min() > 0:
+            return size
+    raise InputError(f"The image's size is {regions.width} by {regions.height}. Give it in pixels.")
+
+
+def _numbers(name: str, values: Any) -> NDArray[np.float32]:
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(values, np.float32)

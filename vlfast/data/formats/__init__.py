@@ -1,0 +1,1 @@
+"""Readers of the feature files that other projects write, one a format."""

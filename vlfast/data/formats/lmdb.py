@@ -1,0 +1,67 @@
+"""An LMDB with a pickled dict for each image, under a key that is or ends in its id.
+
+ViLBERT's and visdial-bert's hold the rows of bottom-up TSVs, still in base64. Those of
+vilbert-multi-task and MMF hold arrays, which their own detectors made.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vlfast.data.files import parse_image_id
+from vlfast.data.formats.reader import ENCODED, Reader, load_record, regions_of
+from vlfast.data.regions import Regions
+from vlfast.errors import InputError
+from vlfast.extras import needs_extra
+
+DATA = "data.mdb"
+_OPEN = threading.Lock()  # a process may have a database open only once
+
+
+class Lmdb(Reader[bytes]):
+    """`path` is the data file itself."""
+
+    def scan(self) -> Iterator[tuple[int, bytes]]:
+        with self._transaction() as transaction:
+            keys = [key for key in transaction.cursor().iternext(values=False) if key != b"keys"]
+        if b"__keys__" in keys:
+            raise InputError(
+                f"{self.path} is a tensorpack database, whose keys are not image ids. Give the "
+                "TSV files that it was made from."
+            )
+        for key in keys:
+            try:
+                if key is keys[0]:
+                    self.visual_genome = isinstance(self._record(key).get("features"), ENCODED)
+                yield parse_image_id(key.decode(errors="replace")), key
+            except InputError as error:
+                raise InputError(f"{self.where(key)}: {error}") from None
+
+    def read(self, place: bytes) -> Regions:
+        return regions_of(self._record(place))
+
+    def where(self, place: bytes) -> str:
+        return f"{self.path}, key {place.decode(errors='replace')}"
+
+    def _record(self, key: bytes) -> dict[str, Any]:
+        with self._transaction() as transaction:
+            content = transaction.get(key)
+        return load_record(content)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Any]:
+        """Opens the file anew, since every page read through one mapping stays resident."""
+        with needs_extra("formats", f"Reading {self.path}"):
+            import lmdb
+        try:
+            with _OPEN, lmdb.open(str(self.path), subdir=False, readonly=True, lock=False) as env:
+                # Reading a mapped page beyond the file's end would kill the process.
+                if self.path.stat().st_size < (env.info()["last_pgno"] + 1) * env.stat()["psize"]:
+                    raise InputError(f"{self.path} is cut short. Fetch it again.")
+                with env.begin() as transaction:
+                    yield transaction
+        except lmdb.Error as error:
+            raise InputError(
+                f"Cannot read {self.path} as an LMDB ({error}). Fetch it again."
+            ) from None
