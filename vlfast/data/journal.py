@@ -8,11 +8,13 @@ import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from vlfast.data.manifest import Member, Shard
 
@@ -23,6 +25,21 @@ class Receipt(msgspec.Struct):
     shard: Shard
     members: dict[str, Member]
     spans: dict[str, bytes]  # the shard's part of the index, as int64
+    origins: str | None = None  # a digest of its samples' rows of `PerSample`
+    ended: bool = True  # or else its tar is still open, and the next run adds to it
+
+
+@dataclass(frozen=True)
+class PerSample:
+    """An input with a row for each sample, such as the stamp of an image's file.
+
+    A changed row costs only the shards from its own on, so a bad file can be replaced.
+    """
+
+    rows: NDArray[Any]
+
+    def digest(self, start: int, count: int) -> str:
+        return _describe(self.rows[start : start + count])
 
 
 class Partial:

@@ -25,7 +25,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
-from vlfast.data.journal import Job, Partial, Receipt, digests
+from vlfast.data.journal import Job, Partial, PerSample, Receipt, digests
 from vlfast.data.manifest import (
     FORMAT_VERSION,
     INDEX,
@@ -109,6 +109,8 @@ class SplitWriter:
         self._shards: list[Shard] = []
         self._members: dict[str, Member] | None = None
         self._shard_samples = 0
+        self._origins: PerSample | None = None
+        self._between_samples = False  # whether the open shard is whole so far
         self._spans: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def resume(self, **derived: Any) -> int:
@@ -116,7 +118,13 @@ class SplitWriter:
 
         `derived` names whatever else decides the shards, and the inputs' files do not show. Shards
         of any other conversion are deleted, so call this after the checks that a typo would fail.
+
+        One value may be `PerSample`. Such samples are slow to make, so a stop between two of them
+        keeps those of the unfinished shard too.
         """
+        for name, value in list(derived.items()):
+            if isinstance(value, PerSample):
+                self._origins = derived.pop(name)
         job = None
         if self._inputs is not None:
             job = self._inputs | digests(derived | {"format": (FORMAT_VERSION, SHARD_BYTES)})
@@ -124,7 +132,7 @@ class SplitWriter:
         before, receipts = self._partial.read()
         if job is not None and job == before:
             self._partial.keep([job, *self._adopt(receipts)])
-            return sum(shard.samples for shard in self._shards)
+            return self._finished_samples() + self._shard_samples
         if receipts:
             changed = sorted({name for name, _ in before.items() ^ (job or {}).items()})
             say(
@@ -151,6 +159,7 @@ class SplitWriter:
             self._members = members
         elif members != self._members:
             raise ValueError(f"sample {key} has {members}, but earlier ones have {self._members}")
+        self._between_samples = False
         if self._file is None:
             self._open_shard()
 
@@ -161,6 +170,7 @@ class SplitWriter:
             start = self._write(key, f"{name}.npy", header + values.tobytes())
             self._spans[name].extend((start + len(header), len(values)))
         self._shard_samples += 1
+        self._between_samples = True
         if self._tar.tarstream.offset >= SHARD_BYTES:
             self._close_shard()
 
@@ -182,7 +192,7 @@ class SplitWriter:
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             method=method,
-            samples=sum(shard.samples for shard in self._shards),
+            samples=self._finished_samples(),
             items={table: len(columns["sample"]) for table, columns in items.items()},
             tokenizer=tokenizer.name,
             vocabulary_hash=tokenizer.vocabulary_hash,
@@ -197,16 +207,22 @@ class SplitWriter:
 
     def close(self) -> None:
         """Deletes what no later run could keep."""
+        samples = self._finished_samples()
+        if self._file is not None and self._origins and self._resumable and self._between_samples:
+            with suppress(OSError):
+                samples += self._store_shard(self._file, ended=False).samples
         if self._file is not None:
             self._file.close()
             (self._folder / shard_name(len(self._shards))).unlink(missing_ok=True)
         if not (self._folder.exists() and self._partial.read()[1]):
             shutil.rmtree(self._partial.folder, ignore_errors=True)
-        elif self._shards:
-            say(
-                f"{len(self._shards):,} finished shards stay in {self._partial.folder}. Repeat the "
-                "command to go on from them."
+        elif samples:
+            kept = (
+                f"{samples:,} samples"
+                if self._origins
+                else f"{len(self._shards):,} finished shards"
             )
+            say(f"{kept} stay in {self._partial.folder}. Repeat the command to go on from them.")
 
     def _adopt(self, receipts: list[Receipt]) -> list[Receipt]:
         """Takes over the finished shards, up to the first that is no longer as it was written."""
@@ -218,13 +234,32 @@ class SplitWriter:
                 if file_problem(path, shard.sha256, shard.size):
                     say(f"{path} is missing or damaged. It and later shards are made again.")
                     break
-                self._shards.append(shard)
+                if receipt.origins != self._origins_digest(shard):
+                    say(
+                        f"The files behind {path} have changed. It and later shards are made again."
+                    )
+                    break
                 self._members = receipt.members
                 for name, spans in receipt.spans.items():
                     self._spans[name].frombytes(spans)
+                if receipt.ended:
+                    self._shards.append(shard)
+                else:
+                    self._open_shard(path.read_bytes())
+                    self._shard_samples, self._between_samples = shard.samples, True
                 advance()
-        say(f"Resuming after {len(self._shards):,} finished shards.")
+        more = f" and {self._shard_samples:,} samples" if self._shard_samples else ""
+        say(f"Resuming after {len(self._shards):,} finished shards{more}.")
         return receipts[: len(self._shards)]
+
+    def _finished_samples(self) -> int:
+        return sum(shard.samples for shard in self._shards)
+
+    def _origins_digest(self, shard: Shard) -> str | None:
+        """Of the shard that follows the finished ones."""
+        if self._origins is None:
+            return None
+        return self._origins.digest(self._finished_samples(), shard.samples)
 
     def _save(self, name: str, content: bytes) -> str:
         with closing(_HashedFile(self._folder / name)) as file:
@@ -237,7 +272,7 @@ class SplitWriter:
         self._tar.write({"__key__": key, extension: content})
         return start
 
-    def _open_shard(self) -> None:
+    def _open_shard(self, begun: bytes = b"") -> None:
         import webdataset  # slow: it imports torch
 
         class TarWriter(webdataset.TarWriter):  # type: ignore[misc]
@@ -246,19 +281,25 @@ class SplitWriter:
                 return "w"  # the default, "w|", copies what is left of a member for every 10 KB
 
         self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
+        self._file.write(begun)
         self._tar = TarWriter(self._file, encoder=False, mtime=0)
         self._tar.tarstream.copybufsize = BLOCK_BYTES
         self._tar.tarstream.format = tarfile.USTAR_FORMAT  # whose headers are always one block
 
     def _close_shard(self) -> None:
         if self._file is not None:
+            self._between_samples = False
             self._tar.close()
-            shard = Shard(self._shard_samples, self._file.tell(), self._file.finish())
-            self._file, self._shard_samples = None, 0
-            if self._resumable:
-                spans = {n: s[-2 * shard.samples :].tobytes() for n, s in self._spans.items()}
-                self._partial.append(Receipt(shard, self._members or {}, spans))
-            self._shards.append(shard)
+            self._shards.append(self._store_shard(self._file, ended=True))
+
+    def _store_shard(self, file: _HashedFile, ended: bool) -> Shard:
+        shard = Shard(self._shard_samples, file.tell(), file.finish())
+        self._file, self._shard_samples = None, 0
+        if self._resumable:
+            spans = {n: s[-2 * shard.samples :].tobytes() for n, s in self._spans.items()}
+            origins = self._origins_digest(shard)
+            self._partial.append(Receipt(shard, self._members or {}, spans, origins, ended))
+        return shard
 
 
 @contextmanager
