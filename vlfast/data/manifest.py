@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlfast.data.files import decode_json
+from vlfast.data.sources import source_identity
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
@@ -59,7 +60,10 @@ class Manifest:
     @property
     def fingerprint(self) -> str:
         """A hash of the content, the same wherever the split and its inputs were."""
-        content = asdict(self) | {"tokenizer": None}  # the name may be a path
+        content = asdict(self) | {  # either name may hold a path
+            "tokenizer": None,
+            "feature_source": source_identity(self.feature_source),
+        }
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     @classmethod

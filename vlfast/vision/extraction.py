@@ -1,0 +1,97 @@
+"""The stored regions of a list of images, from a detector on one device or several."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from vlfast.console import say
+from vlfast.data.features import Members
+from vlfast.data.journal import PerSample
+from vlfast.data.regions import half_precision, region_rows
+from vlfast.data.sources import RegionFlags
+from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.errors import InputError
+from vlfast.vision.detector import Detections, Detector
+from vlfast.vision.images import find_images
+from vlfast.vision.stream import PATIENCE, detect_files
+
+
+class ExtractedFeatures:
+    """Checks at once that every image has a file, then yields their members in order."""
+
+    def __init__(self, flags: RegionFlags, image_ids: Sequence[int]) -> None:
+        self._flags = flags
+        self._devices = [choose_device(name) for name in flags.devices or [None]]
+        self._paths = find_images(flags.images, image_ids)
+        stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)])
+        # With several devices this copy only identifies the weights.
+        self._detector = _detector(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
+        extractor = self._detector.extractor
+        self.feature_source = str(extractor)
+        self.inputs: dict[str, Any] = {"detector": extractor.identity, "images": PerSample(stamps)}
+
+    def starting_at(self, start: int) -> Iterator[Members]:
+        paths = self._paths[start:]
+        say(f"Extracting {len(paths):,} images on {', '.join(map(str, self._devices))}.")
+        if len(self._devices) == 1:
+            yield from extract(self._detector, paths)
+            return
+        # A process a device, since one interpreter cannot keep several GPUs busy. The loader
+        # takes from each in turn, which restores the order, and ends them when this one ends.
+        for members in DataLoader(
+            _Shares(self._flags, self._devices, paths),
+            batch_size=None,
+            num_workers=len(self._devices),
+            collate_fn=_unchanged,
+            multiprocessing_context="spawn",
+            prefetch_factor=PATIENCE,
+        ):
+            if isinstance(members, InputError):
+                raise members
+            yield members
+
+
+def extract(detector: Detector, paths: Sequence[Path]) -> Iterator[Members]:
+    for path, found in zip(paths, detect_files(detector, paths), strict=True):
+        yield stored_members(found, path)
+
+
+def stored_members(found: Detections, path: Path) -> Members:
+    try:
+        members = half_precision(region_rows(found.regions))
+    except InputError as error:
+        raise InputError(f"The detector failed on {path}. {error}") from None
+    return members | {"labels": np.append(0, found.labels).astype(np.int32)}
+
+
+def _detector(flags: RegionFlags, name: torch.device | str) -> Detector:
+    device = torch.device(name)
+    dtype = compute_dtype(flags.precision, device)
+    return Detector(flags.detector, device, dtype, flags.boxes, flags.shortest_edge)
+
+
+class _Shares(IterableDataset[Members | InputError]):
+    """Of n workers, each takes every nth image."""
+
+    def __init__(self, flags: RegionFlags, devices: list[torch.device], paths: list[Path]) -> None:
+        self._flags, self._devices, self._paths = flags, devices, paths
+
+    def __iter__(self) -> Iterator[Members | InputError]:
+        worker = get_worker_info()
+        assert worker is not None
+        device = self._devices[worker.id]
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        try:
+            share = self._paths[worker.id :: worker.num_workers]
+            yield from extract(_detector(self._flags, device), share)
+        except InputError as error:
+            yield error  # raised, it would reach the user with a traceback in its message
+
+
+def _unchanged(members: Any) -> Any:
+    return members

@@ -1,0 +1,82 @@
+"""Image files: finding them by id, and decoding them as a viewer shows them."""
+
+import filecmp
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.data.files import listing, parse_image_id
+from vlfast.errors import InputError
+from vlfast.extras import needs_extra
+
+with needs_extra("vision", "Reading images"):
+    from PIL import Image, ImageOps
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+DAMAGED = OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError
+
+
+def load_image(path: Path) -> NDArray[np.uint8]:
+    """[height, width, 3] RGB, upright by its EXIF tag, and white where it is transparent."""
+    try:
+        with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            return np.asarray(_rgb(image))
+    except DAMAGED as error:
+        raise InputError(
+            f"Cannot read the image {path}: {error}. Replace it with a complete JPEG or PNG file."
+        ) from None
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+            raise ValueError("its pixels have 32 bits, so their range is unknown")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def find_images(folders: Sequence[Path], image_ids: Sequence[int]) -> list[Path]:
+    """Each id's file, at any depth in the folders. A file's name ends in its id."""
+    found: dict[int, str] = {}
+    wanted = set(image_ids)
+    for folder in folders:
+        for image_id, path in _scan(folder):
+            first = found.setdefault(image_id, path)
+            if first != path and image_id in wanted and not filecmp.cmp(first, path, False):
+                raise InputError(
+                    f"Image {image_id} could be {first} or {path}, which differ. Give --images "
+                    "only the folders of this split, or move one of the two."
+                )
+    if missing := [image_id for image_id in image_ids if image_id not in found]:
+        raise InputError(
+            f"{len(missing):,} of {len(image_ids):,} images are not in {listing(folders)}, which "
+            f"hold {len(found):,} images with names like 123.jpg or "
+            f"COCO_train2014_000000000123.jpg. Add their folders to --images. The missing ids: "
+            f"{listing(missing)}."
+        )
+    return [Path(found[image_id]) for image_id in image_ids]
+
+
+def _scan(folder: Path) -> Iterator[tuple[int, str]]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give --images folders of unpacked images.")
+    seen = set()  # links may lead in a circle
+    for parent, children, names in os.walk(folder, followlinks=True):
+        seen.add(Path(parent).resolve())
+        children[:] = sorted(
+            name for name in children if name[0] != "." and Path(parent, name).resolve() not in seen
+        )
+        for name in sorted(names):
+            if name[0] != "." and name.lower().endswith(SUFFIXES):  # macOS leaves ._NAME.jpg
+                with suppress(InputError):
+                    yield parse_image_id(name.rpartition(".")[0]), f"{parent}{os.sep}{name}"

@@ -1,0 +1,101 @@
+"""Loads a `transformers` detector, identifies its weights, and prepares it for inference."""
+
+import hashlib
+import itertools
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from vlfast.errors import InputError
+from vlfast.extras import needs_extra
+
+FAMILIES = ("detr", "conditional_detr", "deformable_detr")  # as config.json's model_type
+FOLDABLE = re.compile(r"resnet(\d|$)")  # backbones that define a norm right after its convolution
+
+
+def load_network(name: str) -> tuple[Any, Any]:
+    """The float32 model on the CPU, and its image processor."""
+    import transformers
+    from safetensors import SafetensorError
+    from transformers.utils import IMAGE_PROCESSOR_NAME, cached_file
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or it lists DETR's unused batch counters
+    try:
+        with needs_extra("vision", f"The detector {name}"):
+            config = transformers.AutoConfig.from_pretrained(name)
+            if config.model_type not in FAMILIES:
+                raise InputError(
+                    f"{name} is a {config.model_type} model. Give --detector one of the types "
+                    f"{', '.join(FAMILIES)}."
+                )
+            model, report = transformers.AutoModelForObjectDetection.from_pretrained(
+                name, config=config, dtype=torch.float32, output_loading_info=True
+            )
+            if cached_file(name, IMAGE_PROCESSOR_NAME, _raise_exceptions_for_missing_entries=False):
+                processor = transformers.AutoImageProcessor.from_pretrained(name)
+            else:
+                processor = transformers.DetrImageProcessor()  # whose defaults the families share
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load the detector {name!r}. Name a hub model or, when offline, a folder "
+            f"written by save_pretrained.\n{error}"
+        ) from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}. Give --detector a model "
+            "that was trained for object detection."
+        )
+    return model, processor
+
+
+def weights_digest(model: nn.Module, *settings: object) -> str:
+    """Of the values alone, since their names and order change with files and library versions."""
+    digests = {
+        hashlib.sha256(tensor.contiguous().numpy().data).digest()
+        for tensor in model.state_dict().values()
+        if tensor.is_floating_point()
+    }
+    return hashlib.sha256(b"".join(sorted(digests)) + repr(settings).encode()).hexdigest()[:16]
+
+
+def streamline(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Changes the model in place, for batches without padding.
+
+    The heads stay in float32: bf16 would put corners on a grid of 1/256, and tie many scores.
+    """
+    model.eval().requires_grad_(False)
+    body, backbone = model.model, model.config.backbone_config
+    if FOLDABLE.match(getattr(backbone, "backbone", None) or backbone.model_type):
+        _fold_norms(body.backbone)
+    model.to(device, memory_format=torch.channels_last)
+    if dtype != torch.float32:
+        body.forward = torch.autocast(device.type, dtype)(body.forward)
+    if model.config.model_type == "detr":
+        for module in body.modules():
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                module.to(dtype)  # or autocast would, at every call
+        for stack in body.encoder, body.decoder:
+            stack.register_forward_pre_hook(_without_masks, with_kwargs=True)
+
+
+def _fold_norms(backbone: nn.Module) -> None:
+    for parent in list(backbone.modules()):
+        children: list[tuple[str, Any]] = list(parent.named_children())
+        for (_, conv), (name, norm) in itertools.pairwise(children):
+            if isinstance(conv, nn.Conv2d) and type(norm).__name__.endswith("FrozenBatchNorm2d"):
+                statistics = norm.running_mean, norm.running_var, 1e-5, norm.weight, norm.bias
+                conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+                setattr(parent, name, nn.Identity())
+
+
+def _without_masks(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """To find that a mask hides nothing, `transformers` would wait for the GPU."""
+    return args, {name: None if name.endswith("_mask") else value for name, value in kwargs.items()}

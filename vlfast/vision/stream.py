@@ -1,0 +1,69 @@
+"""Runs a detector over many files: threads decode, and images of one shape share a batch."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from vlfast.engine.loader import _ahead
+from vlfast.errors import InputError
+from vlfast.vision.detector import Detections, Detector, Prepared, Running
+
+PATIENCE = 1024  # images that may go by while one waits for others of its shape
+IN_FLIGHT = 2  # batches that a GPU may be behind the host
+
+
+def detect_files(detector: Detector, paths: Sequence[Path]) -> Iterator[Detections]:
+    """Each file's detections in order. An unreadable file's error comes in its place."""
+    batches = _Batches(detector)
+    threads = min(os.cpu_count() or 1, 16)  # decoding releases the GIL
+    try:
+        for index, image in enumerate(_ahead(detector.read, paths, threads)):
+            batches.add(index, detector.prepare(image))
+            # Few at a time, or the GPU would idle while the caller stores a backlog.
+            yield from batches.ready(most=2)
+    except InputError:
+        yield from batches.rest()
+        raise
+    yield from batches.rest()
+
+
+class _Batches:
+    def __init__(self, detector: Detector) -> None:
+        self._detector = detector
+        self._waiting: dict[torch.Size, dict[int, Prepared]] = {}  # by shape, then by index
+        self._running: deque[tuple[list[int], Running]] = deque()
+        self._done: dict[int, Detections] = {}
+        self._next = 0
+
+    def add(self, index: int, image: Prepared) -> None:
+        batch = self._waiting.setdefault(image.pixels.shape, {})
+        batch[index] = image
+        if len(batch) == self._detector.batch_size:
+            self._start(image.pixels.shape)
+        for shape in [s for s, batch in self._waiting.items() if index - PATIENCE in batch]:
+            self._start(shape)
+
+    def ready(self, most: int) -> Iterator[Detections]:
+        end = self._next + most
+        while self._next < end and self._next in self._done:
+            self._next += 1
+            yield self._done.pop(self._next - 1)
+
+    def rest(self) -> Iterator[Detections]:
+        for shape in list(self._waiting):
+            self._start(shape)
+        self._collect(leave=0)
+        yield from self.ready(len(self._done))
+
+    def _start(self, shape: torch.Size) -> None:
+        batch = self._waiting.pop(shape)
+        self._running.append((list(batch), self._detector.start(list(batch.values()))))
+        self._collect(leave=IN_FLIGHT if self._detector.device.type == "cuda" else 0)
+
+    def _collect(self, leave: int) -> None:
+        while len(self._running) > leave:
+            indices, running = self._running.popleft()
+            self._done.update(zip(indices, running.wait(), strict=True))
