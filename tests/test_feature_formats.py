@@ -60,6 +60,16 @@ def test_every_layout_gives_the_same_values(tmp_path, layout):
         ImageFeatures(paths, [5, *IDS, 6], "mine")
 
 
+def test_missing_images_may_be_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlfast.data.formats.lmdb.KEYS_AT_ONCE", 2)
+    paths = write("vilbert-lmdb", tmp_path)
+    source = ImageFeatures(paths, [5, *COUNTS, 6], skip_missing=True)
+    assert source.image_ids == list(COUNTS)
+    assert [len(members["boxes"]) - 1 for members in source] == list(COUNTS.values())
+    with pytest.raises(InputError, match="2 of 2 images have no features"):
+        ImageFeatures(paths, [5, 6], skip_missing=True)
+
+
 def test_formats_mix_and_overlap_within_a_folder(tmp_path):
     names = list(NAMED)
     write("vilbert-lmdb", tmp_path, {name: NAMED[name] for name in names[:2]})

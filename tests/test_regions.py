@@ -5,7 +5,7 @@ import pytest
 from data_files import random_regions
 from safetensors.numpy import load_file
 
-from vlfast.data.regions import Regions, region_rows
+from vlfast.data.regions import Regions, half_precision, region_rows
 from vlfast.errors import InputError
 
 
@@ -65,3 +65,11 @@ def test_the_sources_name_decides_how_regions_are_placed():
     regions = Regions([[1], [2]], [[0, 0, 50, 10], [50, 10, 100, 40]], 640, 480)
     assert region_rows(regions, "mine+no-boxes").boxes.tolist() == [[0, 0, 1, 1, 1]] * 3
     assert region_rows(regions, "mine+no-sizes").boxes[2].tolist() == [0.5, 0.25, 1, 1, 0.375]
+
+
+def test_half_precision_rounds_as_numpy_does():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[1:] + halves[:-1]) / 2
+    values = np.stack([ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)], 1)
+    rows = region_rows(Regions(values.T), "mine+no-boxes")
+    assert half_precision(rows)["features"].tobytes() == rows.features.astype("f2").tobytes()

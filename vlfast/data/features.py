@@ -30,6 +30,7 @@ PLACING = {
 class RegionSource(Protocol):
     """The regions of a list of images, none of which is missing."""
 
+    image_ids: Sequence[int]  # those asked for, less any that were skipped
     feature_source: str  # the name that manifests and checkpoints record
     inputs: dict[str, Any]  # what decides the values, for `SplitWriter.resume`
 
@@ -61,9 +62,14 @@ class ImageFeatures:
     """Checks at once that every image has features, then yields their members in order."""
 
     def __init__(
-        self, paths: Sequence[Path], image_ids: Sequence[int], feature_source: str | None = None
+        self,
+        paths: Sequence[Path],
+        image_ids: Sequence[int],
+        feature_source: str | None = None,
+        skip_missing: bool = False,
     ) -> None:
-        self._entries = _find(paths, image_ids)
+        self._entries = _find(paths, image_ids, skip_missing)
+        self.image_ids: Sequence[int] = [entry.image_id for entry in self._entries]
         by_reader: dict[Reader[Any], list[_Entry]] = {}
         for entry in self._entries:
             by_reader.setdefault(entry.reader, []).append(entry)
@@ -124,7 +130,7 @@ class ImageFeatures:
         return members, layout
 
 
-def _find(paths: Sequence[Path], image_ids: Sequence[int]) -> list[_Entry]:
+def _find(paths: Sequence[Path], image_ids: Sequence[int], skip_missing: bool) -> list[_Entry]:
     """Overlapping files may repeat an image, as long as they agree on it."""
     wanted, held = set(image_ids), 0
     found: dict[int, _Entry] = {}
@@ -138,7 +144,8 @@ def _find(paths: Sequence[Path], image_ids: Sequence[int]) -> list[_Entry]:
                     repeats.append(entry)
     if not held:
         raise InputError(f"There are no features in {listing(paths)}. {FORMATS}")
-    if missing := [image_id for image_id in image_ids if image_id not in found]:
+    missing = [image_id for image_id in image_ids if image_id not in found]
+    if not found or (missing and not skip_missing):
         raise InputError(
             f"{len(missing):,} of {len(image_ids):,} images have no features in "
             f"{listing(paths)}, which hold {held:,} images. Add the files that hold "
@@ -150,4 +157,4 @@ def _find(paths: Sequence[Path], image_ids: Sequence[int]) -> list[_Entry]:
             raise InputError(
                 f"There are different features in {first} and in {entry}. Remove one of them."
             )
-    return [found[image_id] for image_id in image_ids]
+    return [found[image_id] for image_id in image_ids if image_id in found]

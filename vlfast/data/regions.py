@@ -11,6 +11,7 @@ from vlfast.errors import InputError
 # A feature source's name ends in one of these if its files could not place the regions exactly.
 NO_BOXES = "+no-boxes"  # every region has the whole image's box
 NO_SIZES = "+no-sizes"  # the image ends where its boxes do
+SERIAL = 32768  # elements that torch copies without starting threads of its own
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,19 @@ def half_precision(rows: RegionRows) -> dict[str, NDArray[Any]]:
                     f"The regions' {name} reach {largest:.6g}, but shards store float16, which "
                     "ends at 65504. Scale them down."
                 )
-            members[name] = values.astype(np.float16)
+            members[name] = _halved(values)
     return members
+
+
+def _halved(values: NDArray[np.float32]) -> NDArray[np.float16]:
+    """NumPy rounds alike, but 20 times slower, and 200 times where probabilities underflow."""
+    import torch
+
+    half = np.empty(values.shape, np.float16)
+    source, target = (torch.from_numpy(array.reshape(-1)) for array in (values, half))
+    for start in range(0, values.size, SERIAL):
+        target[start : start + SERIAL] = source[start : start + SERIAL]
+    return half
 
 
 def _size(regions: Regions) -> NDArray[np.float32]:

@@ -4,6 +4,7 @@ ViLBERT's and visdial-bert's hold the rows of bottom-up TSVs, still in base64. T
 vilbert-multi-task and MMF hold arrays, which their own detectors made.
 """
 
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
 DATA = "data.mdb"
+KEYS_AT_ONCE = 256
 _OPEN = threading.Lock()  # a process may have a database open only once
 
 
@@ -23,8 +25,7 @@ class Lmdb(Reader[bytes]):
     """`path` is the data file itself."""
 
     def scan(self) -> Iterator[tuple[int, bytes]]:
-        with self._transaction() as transaction:
-            keys = [key for key in transaction.cursor().iternext(values=False) if key != b"keys"]
+        keys = [key for key in self._keys() if key != b"keys"]  # which lists the others
         if b"__keys__" in keys:
             raise InputError(
                 f"{self.path} is a tensorpack database, whose keys are not image ids. Give the "
@@ -43,6 +44,15 @@ class Lmdb(Reader[bytes]):
 
     def where(self, place: bytes) -> str:
         return f"{self.path}, key {place.decode(errors='replace')}"
+
+    def _keys(self) -> Iterator[bytes]:
+        keys = [b"\0"]
+        while keys:
+            with self._transaction() as transaction:
+                cursor, last = transaction.cursor(), keys[-1]
+                later = cursor.iternext(values=False) if cursor.set_range(last) else ()
+                keys = [key for key in itertools.islice(later, KEYS_AT_ONCE) if key != last]
+            yield from keys
 
     def _record(self, key: bytes) -> dict[str, Any]:
         with self._transaction() as transaction:
