@@ -37,16 +37,24 @@ DEVIATION = 0.1  # about 1 / sqrt(WIDTH); BERT's 0.02 starts so narrow a model t
 
 def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
     """Returns the folder of the world's shards, and a tiny checkpoint of random weights."""
-    words = " ".join([CAPTION, *QUESTIONS, *OPTIONS, *KINDS]).split()
-    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(words)]
-    tokenizer = Tokenizer.from_vocabulary({word: i for i, word in enumerate(vocabulary)}, "demo")
-    data, untrained = folder / "data", folder / "untrained"
+    data, tokenizer = folder / "data", demo_tokenizer()
     for split in DIALOGS:
         if not Split.exists(data, split):
             with TemporaryDirectory() as scratch:
                 dialogs, dense, features = write_world(Path(scratch), split)
                 shard_visdial(dialogs, data, split, tokenizer, dense, [features], FEATURE_SOURCE)
+    return data, write_untrained(folder, seed)
 
+
+def demo_tokenizer() -> Tokenizer:
+    words = " ".join([CAPTION, *QUESTIONS, *OPTIONS, *KINDS]).split()
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys(words)]
+    return Tokenizer.from_vocabulary({word: i for i, word in enumerate(vocabulary)}, "demo")
+
+
+def write_untrained(folder: Path, seed: int) -> Path:
+    """Returns the checkpoint that it writes inside `folder`."""
+    untrained, tokenizer = folder / "untrained", demo_tokenizer()
     config = EncoderConfig(
         vocab_size=tokenizer.size,
         max_position_embeddings=64,
@@ -70,7 +78,7 @@ def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
     model.load({}, DEVIATION)
     checkpoint = Checkpoint("demo", config, model.state_dict(), lambda: tokenizer, FEATURE_SOURCE)
     save_checkpoint(checkpoint, checkpoint.weights, untrained)
-    return data, untrained
+    return untrained
 
 
 def write_world(folder: Path, split: str) -> tuple[Path, Path, Path]:
@@ -90,12 +98,7 @@ def write_world(folder: Path, split: str) -> tuple[Path, Path, Path]:
         ]
         dialogs.append({"image_id": image_id, "caption": CAPTION, "dialog": rounds})
         dense.append({"image_id": image_id, "round_id": 2, "relevance": (1.0 * right).tolist()})
-
-        classes = np.eye(len(OBJECTS))[rng.permutation(objects)]
-        corners = rng.uniform(0, 50, (len(objects), 2))
-        arrays = np.hstack([corners, corners + 50]), rng.normal(8 * classes, 0.2), classes
-        encoded = (base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays)
-        lines.append("\t".join([str(image_id), "100", "100", str(len(objects)), *encoded]) + "\n")
+        lines.append(feature_line(image_id, objects, rng))
 
     content = {"data": {"questions": QUESTIONS, "answers": [*OPTIONS, *KINDS], "dialogs": dialogs}}
     paths = folder / "dialogs.json", folder / "dense.json", folder / "features.tsv"
@@ -103,3 +106,12 @@ def write_world(folder: Path, split: str) -> tuple[Path, Path, Path]:
     for path, text in zip(paths, texts, strict=True):
         path.write_text(text)
     return paths
+
+
+def feature_line(image_id: int, objects: list[int], rng: np.random.Generator) -> str:
+    """The TSV line of an image that holds these of OBJECTS."""
+    classes = np.eye(len(OBJECTS))[rng.permutation(objects)]
+    corners = rng.uniform(0, 50, (len(objects), 2))
+    arrays = np.hstack([corners, corners + 50]), rng.normal(8 * classes, 0.2), classes
+    encoded = (base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays)
+    return "\t".join([str(image_id), "100", "100", str(len(objects)), *encoded]) + "\n"
