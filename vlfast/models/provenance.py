@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vlfast.data.reader import Split
+from vlfast.data.sources import source_identity
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, tokenizer_loader
 
@@ -43,7 +44,8 @@ def _feature_width(split: Split) -> int:
     if split.manifest.feature_width is None:
         raise InputError(
             f"{split.folder} has no region features, which a two-stream model needs. Shard it "
-            "with --features, or use a language-only model (visdial_text, visdial_text_fast)."
+            "with --features or --images, or use a language-only model (visdial_text, "
+            "visdial_text_fast)."
         )
     return split.manifest.feature_width
 
@@ -76,7 +78,7 @@ def _feature_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
         return None
     found = manifest.feature_source, _feature_width(split), manifest.classes or config.v_target_size
     expected = checkpoint.feature_source, config.v_feature_size, config.v_target_size
-    if found == expected:
+    if found[1:] == expected[1:] and source_identity(found[0]) == source_identity(expected[0]):
         return None
     describe = "{} features ({} wide, {} classes)".format
     return (
