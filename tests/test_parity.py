@@ -13,7 +13,7 @@ from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Piece
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
-from vlfast.models.losses import ranking_score, word_loss
+from vlfast.models.losses import divergence, ranking_score, word_loss
 from vlfast.models.packing import pack
 from vlfast.models.released import plain_keys, released_keys
 from vlfast.ops.plan import AttentionPlan
@@ -107,12 +107,12 @@ def test_losses_and_every_gradient(released):
     # nsp_loss labels by position, so a false option is a true one with its logits swapped.
     true_first = torch.where(io["in.nsp_labels"][:, None] == 0, out.match, out.match.flip(1))
     terms = {
-        "nsp": losses.nsp_loss(true_first[:, None]) / len(true_first),
+        "nsp": losses.nsp_loss(true_first[:, None]).mean(),
         "mlm": word_loss(out.words, io["in.mlm_labels"][words]) / words.sum(),
     }
     if two_stream:
         targets = io["in.region_targets"][regions]
-        terms["region"] = losses.divergence(out.regions, targets) / regions.sum()
+        terms["region"] = divergence(out.regions, targets) / regions.sum()
     terms["total"] = sum(terms.values())
     for name, loss in terms.items():
         close(loss, io[f"out.{name}_loss"])
@@ -154,9 +154,9 @@ def test_dense_loss(golden, case):
         if key[0] == str(case)
     }
     logits = io["in.nsp_logits"].requires_grad_()
-    targets = losses.dense_targets(io["in.relevance"][io["in.option_indices"]][None], False)
-    dense = losses.divergence(logits[None, :, 0], targets)
-    nsp = losses.nsp_loss(logits[None]) / len(logits)
+    relevance = io["in.relevance"][io["in.option_indices"]]
+    (dense,) = losses.dense_loss(logits[None, :, 0], relevance[None], normalised=False)
+    (nsp,) = losses.nsp_loss(logits[None])
     total = dense + io["in.nsp_coeff"] * nsp
     total.backward()
     close(dense, io["out.dense_loss"])

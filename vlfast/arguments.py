@@ -4,7 +4,7 @@ import argparse
 import difflib
 import tomllib
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import msgspec
 import tyro
 
 from vlfast.data.address import Address
+from vlfast.engine import experiment
 from vlfast.engine.settings import REMOTE_WINDOW, Training
 from vlfast.errors import InputError
 from vlfast.recipes import RECIPES
 
-PROGRAM = "python -m vlfast.train --recipe NAME [--config FILE.toml]"
+PROGRAM = "python -m vlfast.train --recipe NAME|FILE.py:NAME [--config FILE.toml]"
 LENGTHS = {"steps", "epochs"}
 
 
@@ -30,14 +31,15 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     values = _read_toml(known.config) if known.config else {}
     values.pop("format_version", None)
     name = values.pop("recipe", None)
+    if not known.recipe and isinstance(name, str) and experiment.names_a_file(name):
+        raise InputError(
+            f"{known.config} names the recipe {name}, but only --recipe runs a file. If you trust "
+            "it, add --recipe with its path."
+        )
     name = known.recipe or name
     if name is None and {"-h", "--help"} & set(flags):
         name = "visdial_base"
-    if not isinstance(name, str) or name not in RECIPES:
-        problem = f"There is no recipe {name!r}" if name else "Name a recipe"
-        raise InputError(f"{problem}: --recipe takes {', '.join(RECIPES)}.")
-
-    recipe = RECIPES[name]()
+    name, recipe = _named_recipe(name)
     if not {"data", "help"} & (given | values.keys()):
         recipe = recipe.at_demo_scale()
     if values:
@@ -66,6 +68,17 @@ def with_window(recipe: Training, out: Path) -> Training:
     return replace(recipe, shuffle_window=window)
 
 
+def _named_recipe(name: object) -> tuple[str, Training]:
+    if isinstance(name, str) and experiment.names_a_file(name):
+        path, function = experiment.split_name(name)
+        # Without its folder, so that the run resumes from any directory.
+        return f"{path.name}:{function}", experiment.load_recipe(name)
+    if not isinstance(name, str) or name not in RECIPES:
+        problem = f"There is no recipe {name!r}" if name else "Name a recipe"
+        raise InputError(f"{problem}: --recipe takes {', '.join(RECIPES)}, or FILE.py:NAME.")
+    return name, RECIPES[name]()
+
+
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
@@ -75,7 +88,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Training:
-    types = {field.name: field.type for field in fields(recipe)}
+    types = experiment.setting_types(type(recipe))
     changes: dict[str, Any] = dict.fromkeys(LENGTHS) if LENGTHS & values.keys() else {}
     for name, value in values.items():
         if name not in types:
@@ -87,13 +100,8 @@ def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Traini
                 raise InputError(f"{path}: data must be one folder or address, in quotes.")
             changes[name] = None if value == "None" else value
             continue
-        try:
-            changes[name] = msgspec.convert(
-                None if value == "None" else value,  # TOML has no null
-                types[name],
-                strict=False,
-                dec_hook=lambda kind, text: kind(text),
-            )
+        try:  # TOML has no null
+            changes[name] = experiment.convert(None if value == "None" else value, types[name])
         except msgspec.ValidationError as error:
             raise InputError(f"{path}: {name} = {value!r} is not valid. {error}.") from None
     try:

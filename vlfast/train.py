@@ -28,7 +28,8 @@ def train(name: str, recipe: Training) -> dict[str, float]:
     from vlfast.engine.loop import Trainer
     from vlfast.engine.run_folder import RunFolder
 
-    out = recipe.out or Path("runs", f"demo_{name}" if demo else name)
+    function = name.rpartition(":")[2]  # of FILE.py:NAME
+    out = recipe.out or Path("runs", f"demo_{function}" if demo else function)
     recipe = with_window(recipe, out)
     with RunFolder.open(out, name, recipe) as run, kernels(recipe.kernels):
         if demo:

@@ -4,11 +4,12 @@ import functools
 import json
 import pickle
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,8 @@ from torch import Tensor
 from vlfast.data.files import read_json
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.engine.experiment import Experiment
+from vlfast.engine.settings import Training
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
@@ -33,6 +36,27 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class Change:
+    """How an experiment altered the model, and all the tensors of the result."""
+
+    source: str
+    apply: Callable[[Model], None]
+    tensors: dict[str, Tensor]
+
+    @torch.no_grad()
+    def restore(self, model: Model) -> None:
+        """Fills a model that has been altered."""
+        places = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        if wrong := _unlike(places, self.tensors):
+            raise InputError(
+                f"{self.source} does not fit the model that the recipe builds. Missing, unexpected "
+                f"or misshapen: {', '.join(wrong)}. Use the code and settings that trained it."
+            )
+        for name, place in places.items():
+            place.copy_(self.tensors[name])
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A model's weights, and what they assume of their inputs."""
 
@@ -43,6 +67,8 @@ class Checkpoint:
     feature_source: str | None = None
     inputs: dict[str, Any] = field(default_factory=dict)  # the method's input settings
     stored: tuple[str, ...] = ()  # the weights' names as --init found them, before any was dropped
+    experiment: Experiment | None = None  # the user's own code that trained it
+    change: Change | None = None  # with one, `weights` has only what fits the unaltered model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -51,6 +77,10 @@ class Checkpoint:
     def scoring_model(self) -> Model:
         model = Model(self.config)
         fresh = model.load(self.weights)
+        if self.change:
+            self.change.apply(model)
+            self.change.restore(model)
+            fresh = []
         needed = [name for name in fresh if not name.startswith(("word_head", "region_head"))]
         if needed:
             keys = [key for name in needed for key in released_keys(name, self.config.two_stream)]
@@ -75,6 +105,8 @@ def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: 
         "feature_source": checkpoint.feature_source,
         "model": asdict(checkpoint.config),
     }
+    if checkpoint.experiment:
+        description["experiment"] = asdict(checkpoint.experiment)
     (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
     save_file(weights, folder / "model.safetensors")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it is written private
@@ -82,20 +114,24 @@ def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: 
 
 
 def load_checkpoint(
-    path: Path, config: Path | None = None, text_encoder: str = DEFAULT_TEXT_ENCODER
+    path: Path,
+    config: Path | None = None,
+    text_encoder: str = DEFAULT_TEXT_ENCODER,
+    recipe: str | Path | Training | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint folder, a run folder's best, or a released file.
 
-    `config` and `text_encoder` give a released file's sizes and tokenizer.
+    `config` and `text_encoder` give a released file's sizes and tokenizer. A model that an
+    experiment changed needs `recipe`: that experiment, or its file, which is then run.
     """
     if (path / "best").is_dir():
         path = path / "best"
     if path.is_dir():
-        return _load_folder(path)
+        return _load_folder(path, recipe)
     if not path.exists():
         raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
     if path.name == "model.safetensors" and _describe(path.parent):
-        return _load_folder(path.parent)
+        return _load_folder(path.parent, recipe)
 
     state = plain_keys(read_tensors(path))
     two_stream = is_two_stream(state)
@@ -159,7 +195,7 @@ def _describe(folder: Path) -> dict[str, Any] | None:
     )
 
 
-def _load_folder(folder: Path) -> Checkpoint:
+def _load_folder(folder: Path, recipe: str | Path | Training | None) -> Checkpoint:
     description = _describe(folder)
     if description is None:
         raise InputError(
@@ -174,11 +210,17 @@ def _load_folder(folder: Path) -> Checkpoint:
     if (version := description.pop("format_version")) != FORMAT_VERSION:
         raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
     config = EncoderConfig.from_json(description.pop("model", None), folder / "config.json")
-    weights = read_tensors(folder / "model.safetensors")
+    try:
+        experiment = msgspec.convert(description.pop("experiment", None), Experiment | None)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder}/config.json: {error}. Copy the checkpoint again.") from None
+    weights, change = read_tensors(folder / "model.safetensors"), None
 
-    expected = {name: parameter.shape for name, parameter in Model(config).named_parameters()}
-    found = {name: tensor.shape for name, tensor in weights.items()}
-    if wrong := sorted({name for name, _ in expected.items() ^ found.items()}):
+    wrong = _unlike(dict(Model(config).named_parameters()), weights)
+    if experiment and experiment.changes_model:
+        change = Change(str(folder), experiment.recipe(recipe, folder).change_model, weights)
+        weights = {name: tensor for name, tensor in weights.items() if name not in wrong}
+    elif wrong:
         raise InputError(
             f"{folder}/model.safetensors does not match its config.json. Missing, unexpected or "
             f"misshapen: {', '.join(wrong)}. Copy the checkpoint again."
@@ -190,7 +232,13 @@ def _load_folder(folder: Path) -> Checkpoint:
     )
     if checkpoint.tokenizer.vocabulary_hash != vocabulary_hash:
         raise InputError(f"{folder} holds another tokenizer than it was trained with. Restore it.")
-    return checkpoint
+    return replace(checkpoint, experiment=experiment, change=change)
+
+
+def _unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
+    """The names that are missing, unexpected or misshapen."""
+    shapes = [{(name, t.shape) for name, t in tensors.items()} for tensors in (expected, found)]
+    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

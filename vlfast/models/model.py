@@ -100,7 +100,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.match_head.weight.device
+        return self.encoder.text_embedding.words.device
 
     def forward(self, inputs: Inputs) -> Outputs:
         dropout = self.dropout if self.training else 0.0
@@ -147,11 +147,11 @@ class Model(nn.Module):
 
     def compute_parameters(self) -> list[nn.Parameter]:
         """Those that may be bf16. Tables, norms, boxes and the path to the score stay float32."""
-        precise = ("pooler", "match_head", "boxes", "answer_head.hidden", "answer_head.decoder")
+        precise = ("pooler", "match_head", "boxes", "answer_head")
         return [
             parameter
             for name, module in self.named_modules()
-            if isinstance(module, Linear) and not name.endswith(precise)
+            if isinstance(module, Linear) and not any(part in name for part in precise)
             for parameter in module.parameters()
         ]
 
@@ -172,5 +172,5 @@ class Model(nn.Module):
         return self
 
 
-def _pool(pooler: Linear, rows: Tensor, pooled: Tensor) -> Tensor:
-    return pooler(rows.index_select(0, pooled).to(pooler.weight.dtype))
+def _pool(pooler: nn.Module, rows: Tensor, pooled: Tensor) -> Tensor:
+    return pooler(rows.index_select(0, pooled).to(next(pooler.parameters()).dtype))

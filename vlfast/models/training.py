@@ -8,6 +8,7 @@ import torch
 
 from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.engine.settings import Training
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint, load_text_encoder, read_config
 from vlfast.models.model import Model
 from vlfast.models.provenance import with_features
@@ -18,15 +19,20 @@ TEXT_WEIGHTS = ("encoder.text_", "word_head.")
 
 
 def load_start(
-    init: Path | None, config: Path | None, text_encoder: str, answer_head: bool = False
+    init: Path | None,
+    config: Path | None,
+    text_encoder: str,
+    answer_head: bool = False,
+    recipe: Training | None = None,
 ) -> Checkpoint:
     """`--init`, or else BERT. VQA's head is dropped, unless `answer_head` asks for it."""
     if init:
-        start = load_checkpoint(init, config, text_encoder)
+        start = load_checkpoint(init, config, text_encoder, recipe)
     else:
         say(f"No --init: starting from the text encoder {text_encoder} alone.")
         start = load_text_encoder(text_encoder)
-    start = replace(start, stored=tuple(start.weights))
+    # A changed model is carried over whole, and the next checkpoint describes its own code.
+    start = replace(start, stored=() if start.change else tuple(start.weights), experiment=None)
     return start if answer_head else with_new_answers(start, 0)
 
 

@@ -10,6 +10,10 @@ from vlfast.engine.settings import Training, require_range
 from vlfast.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vlfast.models.model import Model
+    from vlfast.visdial.losses import Rounds
     from vlfast.visdial.task import VisDialTask
 
 Attention = Literal["joint", "shared"]
@@ -102,6 +106,21 @@ class VisDialRecipe(Training):
         require_range(self, 0, 0.99, "dropout")
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
+
+    def loss(self, rounds: "Rounds") -> "Tensor":
+        """The objective, as one value a round. An experiment may override it."""
+        from vlfast.visdial import losses
+
+        if self.objective == "nsp":
+            return self.nsp_weight * losses.nsp_loss(rounds.logits)
+        if self.objective == "softmax":
+            return losses.softmax_loss(rounds.logits)
+        assert rounds.relevance is not None
+        scores = rounds.logits[..., 0] if self.dense_score == "z0" else rounds.scores
+        return losses.dense_loss(scores, rounds.relevance, self.dense_target == "normalised")
+
+    def change_model(self, model: "Model") -> None:
+        """An experiment may alter the model here, once it holds its starting weights."""
 
     def task(self, resume: Path | None) -> "VisDialTask":
         from vlfast.visdial.task import VisDialTask

@@ -12,21 +12,22 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from vlfast.console import say
 from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.experiment import Experiment, capturable, overrides
 from vlfast.engine.task import Group, Pass, validates
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.examples import Piece
-from vlfast.models.losses import ranking_score, word_loss
+from vlfast.models.losses import divergence, word_loss
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.released import released_keys
 from vlfast.models.splitting import row_budget, split_rounds
 from vlfast.models.training import decays, starting_model
-from vlfast.visdial import losses
+from vlfast.visdial.losses import Rounds, nsp_loss
 from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
 from vlfast.visdial.scoring import measure, score_rounds
 from vlfast.visdial.settings import InputSettings, VisDialRecipe
-from vlfast.visdial.start import starting_checkpoint
+from vlfast.visdial.start import resumed_checkpoint, starting_checkpoint
 
 BERT_KEYS = ("bert.embeddings.", "bert.encoder.layer.", "cls.predictions.")
 
@@ -36,7 +37,7 @@ class RoundBatch:
     """Whole rounds with the same number of options each, the true one first."""
 
     chunks: list[Chunk]
-    targets: Tensor | None  # [rounds, options], for the dense loss
+    relevance: Tensor | None  # [rounds, options], under the dense objective
 
 
 class VisDialTask:
@@ -45,7 +46,7 @@ class VisDialTask:
         self.recipe = recipe
         device = choose_device(recipe.device)
         split = open_split(recipe.data, recipe.train_split)
-        start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
+        start = resumed_checkpoint(recipe, resume) if resume else starting_checkpoint(recipe, split)
         require_match(start, split)
         self.inputs = InputSettings.of(start.inputs)
         self.reader = RoundReader(split, self.inputs, start.config, start.tokenizer)
@@ -75,23 +76,39 @@ class VisDialTask:
             classes=region_rate > 0,
         )
 
-        self.model = starting_model(start, recipe.seed, recipe.dropout).to(device)
-        self._description = replace(start, weights={})
+        # What the log calls the recipe's `loss`.
+        self.objective: str = "own" if overrides(recipe, "loss") else recipe.objective
+        self._nsp_beside = recipe.nsp_weight > 0 and recipe.objective != "nsp"
+
+        model = starting_model(start, recipe.seed, recipe.dropout)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        recipe.change_model(model)
+        if start.change:
+            start.change.restore(model)
+        self._groups = {n: self._group(names.get(p), p, start) for n, p in model.named_parameters()}
+        self.model = model.to(device)
+        self._description = replace(
+            start, weights={}, change=None, experiment=Experiment.of(recipe)
+        )
         dtype = compute_dtype(recipe.precision, device)
         self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
         # A split round runs eagerly, which would need its memory again beside the graphs' pool.
         whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
-        self.graphed = bool(whole) and self.model.capturable(dtype)
+        self.graphed = bool(whole) and capturable(recipe) and self.model.capturable(dtype)
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()
 
     def group(self, name: str) -> Group:
-        """The released code's groups, by its names."""
-        recipe, two_stream = self.recipe, self.model.config.two_stream
-        in_bert = released_keys(name, two_stream)[0].startswith(BERT_KEYS)
+        return self._groups[name]
+
+    def _group(self, name: str | None, parameter: Tensor, start: Checkpoint) -> Group:
+        """The released code's groups. `name` is None for a parameter that an experiment added."""
+        recipe, two_stream = self.recipe, start.config.two_stream
+        in_bert = name and released_keys(name, two_stream)[0].startswith(BERT_KEYS)
         rate = recipe.lr if in_bert or recipe.image_lr is None else recipe.image_lr
-        return Group(rate, recipe.weight_decay if decays(name, two_stream) else 0.0)
+        decaying = decays(name, two_stream) if name else parameter.dim() > 1
+        return Group(rate, recipe.weight_decay if decaying else 0.0)
 
     def sizes(self, items: Indices) -> Indices:
         return self.reader.most_rows(self.items[items], self.sampling.options)
@@ -101,33 +118,31 @@ class VisDialTask:
     ) -> list[Pass[RoundBatch]]:
         items = self.items[items]
         examples = self.reader.read(items, self.sampling, epoch)
-        targets = None
+        relevance = None
         if self.recipe.objective == "dense":
             order = np.stack([example.round.option_ids for example in examples])
             relevance = torch.from_numpy(np.take_along_axis(self.reader.relevance(items), order, 1))
-            targets = losses.dense_targets(relevance, self.recipe.dense_target == "normalised")
 
         passes, end = [], 0
         for chunks in split_rounds(examples, self.inputs.shared, self.max_rows):
             start, end = end, end + len(chunks[0])
-            passes.append(self._pass(chunks, None if targets is None else targets[start:end]))
+            passes.append(self._pass(chunks, None if relevance is None else relevance[start:end]))
         return passes
 
-    def _pass(self, pieces: list[list[Piece]], targets: Tensor | None) -> Pass[RoundBatch]:
+    def _pass(self, pieces: list[list[Piece]], relevance: Tensor | None) -> Pass[RoundBatch]:
         recipe, rounds = self.recipe, len(pieces[0])
         chunks = [pack(part, self.inputs.shared, self.masking, self.graphed) for part in pieces]
-        counts = {}
-        if recipe.nsp_weight:
-            counts["nsp"] = rounds * self.sampling.options
-        if recipe.objective == "softmax":
-            counts["softmax"] = rounds
-        if targets is not None:
-            counts["dense"] = int(targets.any(1).sum())
+        counts = {self.objective: rounds}
+        if self.objective == "dense" and recipe.dense_target == "normalised":
+            assert relevance is not None
+            counts["dense"] = int(relevance.any(1).sum())
+        if self._nsp_beside:
+            counts["nsp"] = rounds
         if self.masking.token_rate:
             counts["words"] = sum(chunk.masked_words for chunk in chunks)
         if self.masking.region_rate:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
-        return Pass(RoundBatch(chunks, targets), counts, self.graphed)
+        return Pass(RoundBatch(chunks, relevance), counts, self.graphed)
 
     def losses(self, batch: RoundBatch) -> dict[str, Tensor]:
         recipe = self.recipe
@@ -142,14 +157,16 @@ class VisDialTask:
         matches, words, regions = zip(*outputs, strict=True)
         logits = torch.cat(matches).view(-1, self.sampling.options, 2)
 
-        sums = {}
-        if recipe.nsp_weight:
-            sums["nsp"] = recipe.nsp_weight * losses.nsp_loss(logits)
-        if recipe.objective == "softmax":
-            sums["softmax"] = losses.softmax_loss(logits)
-        if batch.targets is not None:
-            scores = logits[..., 0] if recipe.dense_score == "z0" else ranking_score(logits)
-            sums["dense"] = losses.divergence(scores, batch.targets)
+        each = recipe.loss(Rounds(logits, batch.relevance))
+        if not isinstance(each, Tensor) or each.shape != logits.shape[:1]:
+            found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
+            raise InputError(
+                f"{type(recipe).__name__}.loss returned {found} for {len(logits)} rounds. Return "
+                "a tensor of one value a round: vlfast takes the mean, over all passes and GPUs."
+            )
+        sums = {self.objective: each.sum()}
+        if self._nsp_beside:
+            sums["nsp"] = recipe.nsp_weight * nsp_loss(logits).sum()
         if self.masking.token_rate:
             sums["words"] = recipe.word_weight * torch.stack(words).sum()
         if self.masking.region_rate:
@@ -164,7 +181,7 @@ class VisDialTask:
             words = word_loss(out.words, word_labels)
         if out.regions is not None and self.recipe.region_weight:
             assert chunk.region_targets is not None
-            regions = losses.divergence(out.regions, chunk.region_targets)
+            regions = divergence(out.regions, chunk.region_targets)
         return out.match, words, regions
 
     def validate(self) -> dict[str, float] | None:

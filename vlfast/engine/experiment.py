@@ -1,0 +1,177 @@
+"""Users' own recipes: running their file, and what a checkpoint records of their code.
+
+An experiment is a subclass of a method's recipe, defined outside the package. Its file is run only
+when the user names it. A checkpoint's record of it serves messages, and finds the class in a file
+that was named.
+"""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, get_origin, get_type_hints
+
+import msgspec
+
+from vlfast.console import say_once
+from vlfast.engine.settings import Training
+from vlfast.errors import InputError
+
+HOOKS = "loss", "change_model"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The code and settings that a model was trained with."""
+
+    file: str  # without its folder
+    sha256: str
+    name: str  # of the recipe's class
+    changes_model: bool
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, recipe: Training) -> "Experiment | None":
+        """None for the package's own classes."""
+        kind = type(recipe)
+        if kind is _packaged(recipe):
+            return None
+        path = Path(inspect.getfile(kind))
+        names = [field.name for field in fields(recipe) if field.name not in recipe.may_change]
+        settings = msgspec.to_builtins({n: getattr(recipe, n) for n in names}, enc_hook=str)
+        changes = overrides(recipe, "change_model")
+        return cls(path.name, _digest(path), kind.__name__, changes, settings)
+
+    def recipe(self, given: str | Path | Training | None, source: object) -> Any:
+        """The recipe that changed the model: the one given, or one rebuilt from the given file."""
+        if isinstance(given, str | Path):
+            return self._rebuild(split_name(str(given))[0], source)
+        if self.name not in [kind.__name__ for kind in type(given).__mro__]:
+            raise InputError(
+                f"{source} holds a model that the class {self.name} in {self.file} changed, and "
+                "vlfast runs no file that you do not name. If you trust that file, give it to "
+                f"evaluate as --recipe {self.file} or to Ranker as recipe=, or go on training with "
+                "a recipe of that class. Nothing else can use this model."
+            )
+        return given
+
+    def note_edits(self, path: Path, source: object) -> None:
+        if _digest(path) != self.sha256:
+            say_once(f"{path} differs from the {self.file} that {source} was trained with.")
+
+    def _rebuild(self, path: Path, source: object) -> Training:
+        kind = getattr(_run(path), self.name, None)
+        if not (isinstance(kind, type) and issubclass(kind, Training)):
+            raise InputError(
+                f"{path} has no recipe class {self.name}, which changed the model in {source}. "
+                f"Give the {self.file} that it was trained with."
+            )
+        self.note_edits(Path(inspect.getfile(kind)), source)
+        types = setting_types(kind)
+        known = self.settings.keys() & types.keys()
+        try:
+            return kind(**{name: convert(self.settings[name], types[name]) for name in known})
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(
+                f"The settings in {source} no longer suit {self.name} in {path}: {error}. Give "
+                "the file as it was in training."
+            ) from None
+
+
+def names_a_file(text: str) -> bool:
+    return split_name(text)[0].suffix == ".py"
+
+
+def split_name(text: str) -> tuple[Path, str]:
+    """FILE.py:NAME, or FILE.py with an empty name."""
+    file, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    return Path(file), name
+
+
+def load_recipe(text: str) -> Training:
+    """Runs FILE.py, and calls its function NAME."""
+    path, name = split_name(text)
+    module = _run(path)
+    make = getattr(module, name, None)
+    if not inspect.isfunction(make):
+        functions = inspect.getmembers(module, inspect.isfunction)
+        own = [name for name, function in functions if function.__module__ == module.__name__]
+        raise InputError(
+            f"Give --recipe {path}:NAME, where NAME is a function that returns a recipe. The "
+            f"file's functions: {', '.join(own) or 'none'}."
+        )
+    if needed := [p for p in inspect.signature(make).parameters.values() if p.default is p.empty]:
+        raise InputError(f"{text} takes the argument {needed[0].name}. A recipe's takes none.")
+    recipe = make()
+    if not isinstance(recipe, Training):
+        raise InputError(
+            f"{text} returned a {type(recipe).__name__}. Return a recipe, such as "
+            "dataclasses.replace(vlfast.recipes.visdial_fast(), lr=1e-4)."
+        )
+    _check_class(recipe, path)
+    return recipe
+
+
+def overrides(recipe: Training, hook: str) -> bool:
+    return getattr(type(recipe), hook, None) is not getattr(_packaged(recipe), hook, None)
+
+
+def capturable(recipe: Training) -> bool:
+    """A user's code may read values or branch on them, so it must say that a graph can hold it."""
+    return getattr(recipe, "graphs", type(recipe) is _packaged(recipe))
+
+
+def setting_types(kind: type[Training]) -> dict[str, Any]:
+    hints = get_type_hints(kind)  # a user's file may postpone its annotations
+    return {field.name: hints[field.name] for field in fields(kind)}
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """A setting from its value in TOML or JSON."""
+    return msgspec.convert(value, kind, strict=False, dec_hook=lambda kind, text: kind(text))
+
+
+def _packaged(recipe: Training) -> type:
+    return next(kind for kind in type(recipe).__mro__ if kind.__module__.startswith("vlfast."))
+
+
+def _check_class(recipe: Training, path: Path) -> None:
+    """Refuses what would otherwise be ignored, or fail only after training."""
+    kind, base = type(recipe), _packaged(recipe)
+    where = f"{kind.__name__} in {path}"
+    if kind.__qualname__ != kind.__name__:
+        raise InputError(f"{where} must be defined at the top level of its file.")
+    hints = get_type_hints(kind)
+    for name in inspect.get_annotations(kind):
+        is_setting = ClassVar not in (hints[name], get_origin(hints[name]))
+        if is_setting and name not in vars(kind).get("__dataclass_fields__", ()):
+            raise InputError(f"{where} needs @dataclass(frozen=True, kw_only=True) for {name}.")
+    for hook in HOOKS:
+        if hasattr(kind, hook) and not hasattr(base, hook):
+            raise InputError(f"{where} defines {hook}, which a {base.__name__} never calls.")
+
+
+def _run(path: Path) -> ModuleType:
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"There is no Python file {path}. --recipe names an experiment's FILE.py.")
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # last, so that its neighbours import but shadow nothing
+    spec = importlib.util.spec_from_file_location(f"recipe_{_digest(path)[:16]}", path)
+    assert spec is not None and spec.loader is not None
+    if spec.name not in sys.modules or sys.modules[spec.name].__file__ != spec.origin:
+        # Dataclasses, the help text and the ranks' pickles all look the module up by name.
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            # Not through the loader, whose cached bytecode misses an edit within one second.
+            exec(compile(path.read_bytes(), str(spec.origin), "exec"), vars(module))
+        except BaseException:
+            del sys.modules[spec.name]
+            raise
+    return sys.modules[spec.name]
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
