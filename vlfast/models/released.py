@@ -1,7 +1,9 @@
-"""The key names of BERT, ViLBERT and VisDial-BERT, and their conversion to ours."""
+"""The key names of BERT, ViLBERT and VisDial-BERT, and conversion to and from ours."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +44,9 @@ _TABLES = {
     "positions": ["bert.embeddings.position_embeddings.weight"],
     "segments": [TOKEN_TYPES, EXTENSION],
 }
+
+_UNRELEASED_HEADS = "answer_head", "inconsistency_head"
+_SEP_ROWS = 50
 
 # Stored by the released code, but tied to another weight, never read, or another task's head.
 _UNUSED = re.compile(
@@ -137,6 +142,33 @@ def import_weights(
         name: torch.cat([state[key] for key in group]) if len(group) > 1 else state[group[0]]
         for name, group in keys.items()
     }
+
+
+def export_weights(weights: Mapping[str, Tensor], config: EncoderConfig) -> dict[str, Tensor]:
+    """VisDial-BERT's whole state dict, with zeros for the parameters that it never reads."""
+    state: dict[str, Tensor] = {}
+    for name, tensor in weights.items():
+        if _part(name) in _UNRELEASED_HEADS:
+            continue
+        keys = released_keys(name, config.two_stream)
+        parts = tensor.split([2, SEGMENTS - 2]) if EXTENSION in keys else tensor.chunk(len(keys))
+        state |= zip(keys, parts, strict=True)
+
+    state["cls.predictions.decoder.weight"] = weights["encoder.text_embedding.words"]
+    state["bert.embeddings.sep_embeddings.weight"] = torch.zeros(_SEP_ROWS, config.hidden_size)
+    for key, tensor in list(state.items()):
+        if ".biOutput.dense" in key:
+            state[key.replace(".dense", ".q_dense")] = torch.zeros_like(tensor)
+    return {f"bert_pretrained.{key}": tensor for key, tensor in state.items()}
+
+
+def export_config(config: EncoderConfig) -> dict[str, Any]:
+    """A ViLBERT JSON, or BERT's for one stream. The released code's defaults supply the rest."""
+    values = asdict(config)
+    names = list(values)
+    names = names[: names.index("answers" if config.two_stream else "two_stream")]
+    sizes = {name: values[name] for name in names if not isinstance(values[name], bool)}
+    return sizes | {"hidden_act": "gelu", "type_vocab_size": 2}
 
 
 def _part(name: str) -> str:
