@@ -19,7 +19,10 @@ extension: Any = importlib.import_module("vlfast._C")
 Kernels = Literal["auto", "fused", "stock"]
 
 # What "auto" switches on. A name joins once its tests have passed on a GPU.
-PASSED_ON_GPU: frozenset[str] = frozenset()
+PASSED_ON_GPU = frozenset(
+    {"adam", "add_norm", "attention", "linear_gelu", "lstm", "ranking"}
+    | {"bucket_events", "graphs", "prefetch"}
+)
 
 # A global, not a context variable: autograd recomputes activations on threads of its own.
 _mode: Kernels = "auto"
