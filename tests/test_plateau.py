@@ -44,7 +44,7 @@ def test_l2_adam_with_clipping_equals_torchs():
     torch.manual_seed(0)
     start = torch.randn(70)
     model, expected = torch.nn.ParameterList([start.clone()]), start.clone().requires_grad_()
-    ours = Adam(model, lambda name: Group(0.1, 1e-4), l2=True, clip_norm=1.0)
+    ours = Adam(model, lambda name: Group(0.1, 1e-4), rule="l2", clip_norm=1.0)
     theirs = torch.optim.Adam([expected], 0.1, weight_decay=1e-4)
     for step, scale in enumerate([10, 0.01, 1e-4, 3], 1):
         expected.grad = scale * torch.randn(70)

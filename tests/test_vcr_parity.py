@@ -89,9 +89,7 @@ def test_logits_gradients_and_buffers(golden, tmp_path, monkeypatch, head, mode,
 def test_five_clipped_steps(golden, tmp_path):
     case, recipe = Golden(golden, "tabvcr", tmp_path), tabvcr_answer()
     group = Group(recipe.lr, recipe.weight_decay)
-    adam = Adam(
-        case.model.train(), lambda _: group, l2=recipe.adam == "l2", clip_norm=recipe.clip_norm
-    )
+    adam = Adam(case.model.train(), lambda _: group, rule=recipe.adam, clip_norm=recipe.clip_norm)
     for step in range(5):
         loss = case.run()[1]
         adam.accumulate(loss)

@@ -40,7 +40,7 @@ def prefetch(
 ) -> Generator[T, None, None]:
     """Yields `build(key)` for each key. Close it to stop the threads early."""
     if device.type != "cuda" or not use_kernel("prefetch", torch.empty(0, device=device)):
-        for batch in _ahead(build, keys, workers):
+        for batch in ahead(build, keys, workers):
             yield to_device(batch, device)
         return
 
@@ -57,7 +57,7 @@ def prefetch(
         with torch.cuda.device(device), torch.cuda.stream(side):
             return map_tensors(batch, copy), copies, side.record_event()
 
-    for batch, copies, copied in _ahead(upload, keys, workers):
+    for batch, copies, copied in ahead(upload, keys, workers):
         main = torch.cuda.current_stream(device)
         main.wait_event(copied)
         for tensor in copies:
@@ -65,7 +65,7 @@ def prefetch(
         yield batch
 
 
-def _ahead(build: Callable[[K], T], keys: Iterable[K], workers: int) -> Generator[T, None, None]:
+def ahead(build: Callable[[K], T], keys: Iterable[K], workers: int) -> Generator[T, None, None]:
     pool = ThreadPoolExecutor(workers, thread_name_prefix="vlfast-loader")
     try:
         futures = (pool.submit(build, key) for key in keys)

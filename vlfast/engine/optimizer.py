@@ -35,7 +35,6 @@ class Adam:
         group: Callable[[str], Group],
         compute_parameters: Iterable[nn.Parameter] = (),
         dtype: torch.dtype = torch.float32,
-        l2: bool = False,
         clip_norm: float | None = None,
         rule: AdamRule = "decoupled",
     ) -> None:
@@ -44,7 +43,7 @@ class Adam:
         "bert" clips each tensor by itself. If the model has a method `stacked`, that gives the
         number of equal tensors in a parameter, by its name.
         """
-        self._rule, self._clip_norm = "l2" if l2 else rule, clip_norm
+        self._rule, self._clip_norm = rule, clip_norm
         copied = set(compute_parameters) if dtype == torch.bfloat16 else set()
         named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         # Frozen parameters stay out of the buffers, and are saved as they came.

@@ -53,8 +53,8 @@ class Updates(Generic[B]):
             task.group,
             task.compute_parameters(),
             dtype,
-            settings.adam == "l2",
             settings.clip_norm,
+            settings.adam,
         )
         self._reducer = Reducer(self.optimizer) if ranks.active() else None
         self.cut = 1.0  # the share of the rate that plateaus have left

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from vlfast.engine.loader import _ahead
+from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
 from vlfast.vision.detector import Detections, Detector, Prepared, Running
 
@@ -20,7 +20,7 @@ def detect_files(detector: Detector, paths: Sequence[Path]) -> Iterator[Detectio
     batches = _Batches(detector)
     threads = min(os.cpu_count() or 1, 16)  # decoding releases the GIL
     try:
-        for index, image in enumerate(_ahead(detector.read, paths, threads)):
+        for index, image in enumerate(ahead(detector.read, paths, threads)):
             batches.add(index, detector.prepare(image))
             # Few at a time, or the GPU would idle while the caller stores a backlog.
             yield from batches.ready(most=2)
