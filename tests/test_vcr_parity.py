@@ -224,7 +224,10 @@ def test_an_envelope_covers_its_batches_with_few_shapes():
         (lambda s: s.pop("final_mlp.0.weight"), "lacks the matrices final_mlp.0.weight"),
         (lambda s: s.update({"extra.weight": torch.zeros(1)}), "Unexpected: extra.weight"),
         (lambda s: s.update({"final_mlp.0.bias": torch.zeros(2)}), r"bias is \[2\], not \[9\]"),
-        (lambda s: s.update({"detector.backbone.0.weight": torch.zeros(1)}), "holds a CNN"),
+        (
+            lambda s: s.update({"detector.backbone.0.weight": torch.zeros(4, 3, 7, 7)}),
+            "lacks the matrices detector.obj_down",
+        ),
         (lambda s: s.update({"code": SMALL}), "more than tensors"),
     ],
 )

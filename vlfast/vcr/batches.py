@@ -38,7 +38,7 @@ def open_split(data: Location, name: str) -> Split:
         lacking = "word embeddings" if manifest.feature_width else "object features"
         raise InputError(
             f"{split.folder} has no {lacking}, which TAB-VCR and R2C need. Shard it again with "
-            "the feature files, and with --bert or the released embeddings."
+            "the feature files or --images, and with --bert or the released embeddings."
         )
     return split
 
@@ -111,12 +111,17 @@ class ItemReader:
         """The items' words' table rows, back to back, with any new tags."""
         return self._tags[_ranges(self._first_words[items], self.word_counts[items])]
 
+    def table_rows(self, items: Indices) -> tuple[Indices, Indices]:
+        """The items' object tables back to back, as rows of their samples, and their lengths."""
+        counts = self._row_counts[items]
+        return self._table_rows[_ranges(self._first_rows[items], counts)].astype(np.int64), counts
+
     def batch(self, items: Indices, alike: Sequence[Indices] = ()) -> Batch:
         """On the host. Safe on several threads at once.
 
         With buckets, TAB-VCR's batches of the equally many items in `alike` get the same shapes.
         """
-        lengths, counts = self.table["lengths"][items], self._row_counts[items]
+        lengths, (rows, counts) = self.table["lengths"][items], self.table_rows(items)
         first_rows = starts(counts)
         within = lengths.cumsum(1) - lengths
         stored = self._first_words[items]
@@ -143,7 +148,6 @@ class ItemReader:
                 np.where(places < counts[:, None], first_rows[:, None] + places, -1)
             )
 
-        rows = self._table_rows[_ranges(self._first_rows[items], counts)].astype(np.int64)
         most = max(int(self._row_counts[other].sum()) for other in (items, *alike))
         size = bucket(most, 2) if self._bucketed else len(rows)
         embeddings = features = None

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,20 @@ from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.engine.device import choose_device
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import read_tensors
+from vlfast.vcr.cnn.config import CANVAS, CnnConfig, image_source
 from vlfast.vcr.model import Config, Model, TabVcr
 from vlfast.vcr.r2c import R2C
 from vlfast.vcr.settings import Subtask
 
 FORMAT_VERSION = 1
 UNUSED = "image_BN."  # the released TAB-VCR holds this batch norm, and never calls it
+DETECTOR = "detector."  # in a model with a CNN, all that works on objects is below this
 
 # How our names begin, and the released keys.
 _COMMON = {
+    "cnn.": "",
     "downsample.": "obj_downsample.1.",
+    "predictor.": "regularizing_predictor.",
     "query_encoder.lstm.": "query_encoder._module._module.",
 }
 PREFIXES = {
@@ -65,6 +69,7 @@ class Description:
     # As the flags of `python -m vlfast.shard vcr`:
     distinct_names: bool = False
     relaxed_matching: bool = False
+    detector: str | None = None  # of the new tags, unless it is the features' source too
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,8 @@ def load_model(path: str | Path, device: str | torch.device | None = None) -> Mo
 def released_key(name: str, config: Config) -> str:
     prefixes = PREFIXES[config.head]
     ours = next(prefix for prefix in prefixes if name.startswith(prefix))
-    return prefixes[ours] + name.removeprefix(ours)
+    below = DETECTOR if config.cnn and ours in ("cnn.", "downsample.", "predictor.") else ""
+    return below + prefixes[ours] + name.removeprefix(ours)
 
 
 def released_state(weights: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
@@ -128,8 +134,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
         state = {key.removeprefix("module."): value for key, value in read_tensors(path).items()}
         config = _released_config(state, path)
         # Of the released models, only TAB-VCR was trained with new tags.
-        new_tags = config.head == "tabvcr"
-        description = Description(None, new_tags, VISUAL_GENOME, RELEASED_EMBEDDINGS, config)
+        new_tags = config.head == "tabvcr" and not config.cnn
+        source = image_source(CANVAS) if config.cnn else VISUAL_GENOME
+        description = Description(None, new_tags, source, RELEASED_EMBEDDINGS, config)
     return Checkpoint(str(path), description, _import_weights(state, description.model, path))
 
 
@@ -147,13 +154,8 @@ def _read_description(folder: Path) -> Description:
 
 
 def _released_config(state: dict[str, Tensor], path: Path) -> Config:
-    if any(key.startswith("detector.") for key in state):
-        raise InputError(
-            f"{path} holds a CNN (the keys under detector.), which vlfast does not run. Use a "
-            "checkpoint that was trained on the attribute features."
-        )
     r2c = any(key.startswith(("span_", "reasoning_encoder.")) for key in state)
-    kind = Config("r2c" if r2c else "tabvcr")
+    kind = Config("r2c" if r2c else "tabvcr", cnn=_released_cnn(state, r2c, path))
     names = "downsample.weight", "encoder.lstm.weight_ih_l0", "mlp.weight"
     keys = [released_key(name, kind) for name in names]
     if missing := [key for key in keys if key not in state or state[key].dim() != 2]:
@@ -165,12 +167,27 @@ def _released_config(state: dict[str, Tensor], path: Path) -> Config:
     return Config(
         kind.head,
         shared_encoder=not any(key.startswith("query_encoder.") for key in state),
-        feature_width=features,
+        feature_width=kind.cnn.feature_width if kind.cnn else features,
         embedding_width=max(inputs - objects, 1),
         object_width=objects,
         hidden=max(gates // 4, 1),
         mlp_width=mlp,
+        class_predictor=released_key("predictor.weight", kind) in state,
+        cnn=kind.cnn,
     )
+
+
+def _released_cnn(state: dict[str, Tensor], r2c: bool, path: Path) -> CnnConfig | None:
+    own = {key.removeprefix(DETECTOR): state[key] for key in state if key.startswith(DETECTOR)}
+    if not own:
+        return None
+    from vlfast.vcr.cnn.weights import COUNTER, infer_config
+
+    if (cnn := infer_config(own)) is None:
+        raise InputError(f"{path} holds a CNN without its first convolution. Copy it again.")
+    # Plain R2C's trunk is the only one that trains without counting its batches.
+    uncounted = not own.get(f"backbone.1.{COUNTER}", torch.ones(())).any()
+    return replace(cnn, trunk_norm="batch" if r2c and uncounted else "tracked")
 
 
 def _import_weights(state: dict[str, Tensor], config: Config, path: Path) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ rationale names. Four questions in five tag a person. The fifth, which begins wi
 a thing by an untagged noun, so without new tags a model can only guess at it and tops out at 0.85.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +29,15 @@ _WORDS = ["how", "is", "dressed", "what", "colour", "the", "in", "it", "has", "?
 _WORDS += [*COLOURS, *PATTERNS, *THINGS, *sorted({name.lower() for name in NAMES})]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_WORDS]
 
+Sight = Callable[[NDArray[np.integer]], Images]  # from [image, object, (colour, pattern)]
 
-def write_demo(folder: Path) -> Path:
-    """Returns the folder of the world's shards."""
+
+def write_demo(folder: Path, see: Sight | None = None, sizes: Mapping[str, int] = IMAGES) -> Path:
+    """Returns the folder of the world's shards. Without `see`, features state the looks."""
     data = folder / "data"
     for split in IMAGES:
         if not Split.exists(data, split):
-            _write_split(data, split)
+            _write_split(data, split, sizes[split], see)
     return data
 
 
@@ -48,10 +50,10 @@ def word_vectors(source: str, vectors: NDArray[np.floating]) -> Embeddings:
     return Embeddings(source, embed)
 
 
-def _write_split(data: Path, split: str) -> None:
+def _write_split(data: Path, split: str, size: int, see: Sight | None) -> None:
     rng = np.random.default_rng(1 + list(IMAGES).index(split))
     # [image, object, (colour, pattern)]: the people, then the things.
-    looks = rng.integers(CHOICES, size=(IMAGES[split], PEOPLE + len(THINGS), 2))
+    looks = rng.integers(CHOICES, size=(size, PEOPLE + len(THINGS), 2))
     signs = np.eye(CHOICES)[looks].reshape(*looks.shape[:2], -1)
     features = rng.normal(4 * np.pad(signs, ((0, 0), (1, 0), (0, 0))), 0.2)  # row 0 tells nothing
 
@@ -82,4 +84,6 @@ def _write_split(data: Path, split: str) -> None:
     vectors = np.random.default_rng(0).normal(0, 0.5, (len(VOCABULARY), EMBEDDING_WIDTH))
     images = Images(SOURCE, lambda n: (features[n, : 1 + PEOPLE], features[n, 1 + PEOPLE :]))
     embeddings = word_vectors(SOURCE, vectors)
-    write_vcr_split(data, split, questions, tokenizer, images, embeddings, new_tags)
+    write_vcr_split(
+        data, split, questions, tokenizer, see(looks) if see else images, embeddings, new_tags
+    )

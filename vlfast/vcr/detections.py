@@ -1,16 +1,16 @@
 """What the detector found in each image, and the released new tags that point to it."""
 
-import pickle
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 import pybase64
 
 from vlfast.data.files import read_lines
+from vlfast.data.pickles import load_plain
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, image_number
 
@@ -149,15 +149,9 @@ def _parse_row(fields: list[str]) -> tuple[int, list[int]]:
     return number, classes
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, and could run code")
-
-
 def _read_pickle(path: Path, schema: Any) -> Any:
     try:
-        with path.open("rb") as file:
-            return msgspec.convert(_PlainUnpickler(file).load(), schema)
+        return msgspec.convert(load_plain(path.read_bytes()), schema)
     except OSError as error:
         raise InputError(
             f"Cannot read {path}: {error.strerror}. --tag-pickles is a folder such as "

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vlfast.console import progress
 from vlfast.errors import InputError
+from vlfast.extras import needs_extra
 from vlfast.vcr.annotations import CHOICES, TASKS, Question
 from vlfast.vcr.detections import Detections
 from vlfast.vcr.sharding import Embedded, Pair
@@ -31,12 +32,8 @@ class _H5File:
     """A file whose arrays are all [rows, width], with one width."""
 
     def __init__(self, path: Path, files: ExitStack, remedy: str) -> None:
-        try:
+        with needs_extra("formats", f"Reading {path}"):
             import h5py
-        except ImportError:
-            raise InputError(
-                f"Reading {path} needs h5py. Run `pip install '.[formats]'` in vlfast's checkout."
-            ) from None
         if not path.is_file():
             raise InputError(f"{path} is not a file. Check the path.")
         try:

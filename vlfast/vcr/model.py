@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from vlfast.engine.loader import to_device
 from vlfast.errors import InputError
 from vlfast.ops.lstm import Columns, Packing, lstm
+from vlfast.vcr.cnn.config import CLASS_WIDTH, CLASSES, CnnConfig
 from vlfast.vcr.model_inputs import Inputs, checked_tags, checked_vectors
+
+if TYPE_CHECKING:
+    from vlfast.vcr.cnn.network import ObjectCnn
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,22 @@ class Config:
     object_width: int = 512  # of the downsample net's output
     hidden: int = 256  # per direction
     mlp_width: int = 512
+    class_predictor: bool = False
+    cnn: CnnConfig | None = None  # if the model makes its own features
+
+    @property
+    def predicts_classes(self) -> bool:
+        """Whether a loss trains the predictor, which TAB-VCR's head only holds."""
+        return self.class_predictor and self.head == "r2c"
+
+    @property
+    def input_width(self) -> int:
+        """Of an object: its features, then any class embedding."""
+        return self.feature_width + (CLASS_WIDTH if self.cnn and self.cnn.masks else 0)
 
     @property
     def row_width(self) -> int:
-        return self.object_width if self.downsample else self.feature_width
+        return self.object_width if self.downsample else self.input_width
 
     @property
     def texts(self) -> int:
@@ -72,11 +88,19 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.object_dropout = config, object_dropout
         self.downsample = (
-            nn.Linear(config.feature_width, config.object_width) if config.downsample else None
+            nn.Linear(config.input_width, config.object_width) if config.downsample else None
         )
         sizes = config.embedding_width + config.row_width, config.hidden, dropout
         self.encoder = Recurrence(*sizes)
         self.query_encoder = None if config.shared_encoder else Recurrence(*sizes)
+        self.predictor = (
+            nn.Linear(config.feature_width, CLASSES) if config.class_predictor else None
+        )
+        self.cnn: ObjectCnn | None = None  # its reader runs it, to make `Inputs.objects`
+        if config.cnn:
+            from vlfast.vcr.cnn import network  # needs torchvision
+
+            self.cnn = network.ObjectCnn(config.cnn)
 
     @property
     def device(self) -> torch.device:
@@ -129,7 +153,7 @@ class Model(nn.Module):
                 "queries, query_tags, responses and response_tags need one entry for each choice, "
                 f"but have {', '.join(map(str, counts))}."
             )
-        objects = checked_vectors(objects, self.config.feature_width, "objects")
+        objects = checked_vectors(objects, self.config.input_width, "objects")
         sequences, tags = [], []
         for name, tag_name, embeddings, rows in (
             ("queries", "query_tags", queries, query_tags),

@@ -6,6 +6,7 @@ from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.vcr.batches import embedding_width
 from vlfast.vcr.checkpoint import Checkpoint, Description
+from vlfast.vcr.cnn.config import image_source
 from vlfast.vcr.switches import require_switch
 
 ENCODER_INPUTS = ("encoder.lstm.weight_ih", "query_encoder.lstm.weight_ih")
@@ -16,18 +17,23 @@ def for_split(description: Description, split: Split) -> Description:
     """Describes the same model on the split's features, embeddings, names and tags."""
     manifest = split.manifest
     assert manifest.feature_width is not None
-    model = replace(
-        description.model,
-        feature_width=manifest.feature_width,
-        embedding_width=embedding_width(split),
-    )
+    source, width = manifest.feature_source, manifest.feature_width
+    if cnn := description.model.cnn:
+        if "jpeg" not in manifest.members:
+            raise InputError(
+                f"{split.folder} holds no images, which a model with its own CNN reads. Shard it "
+                "with --images and --store-images."
+            )
+        source, width = image_source(manifest.details["canvas"]), cnn.feature_width
+    model = replace(description.model, feature_width=width, embedding_width=embedding_width(split))
     return replace(
         description,
-        feature_source=manifest.feature_source,
+        feature_source=source,
         embedding_source=manifest.details["embedding_source"],
         model=model,
         distinct_names=manifest.details["distinct_names"],
         relaxed_matching=manifest.details["relaxed_matching"],
+        detector=manifest.details.get("detector"),
     )
 
 
@@ -44,6 +50,12 @@ def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> Non
         raise InputError(
             f"{split.folder} has no new tags, which the model reads. Shard it again with them, or "
             "use a model that was trained with --no-new-tags."
+        )
+    if expected.new_tags and found.detector != expected.detector:
+        raise InputError(
+            f"The new tags in {split.folder} come from {found.detector}, but those of "
+            f"{checkpoint.source} came from {expected.detector}. Shard it again with that "
+            f"detector. {remedy}".strip()
         )
     for name in ["distinct_names"] + ["relaxed_matching"] * expected.new_tags:
         require_switch(
@@ -62,6 +74,7 @@ def adapt(checkpoint: Checkpoint, split: Split) -> Checkpoint:
     after = for_split(before, split)
     if _features(after) != _features(before):
         stale += ["downsample."] if before.model.downsample else RAW_FEATURE_WEIGHTS
+        stale += ["predictor."]
     if _embeddings(after) != _embeddings(before):
         stale += ENCODER_INPUTS
     weights = {n: w for n, w in checkpoint.weights.items() if not n.startswith(tuple(stale))}

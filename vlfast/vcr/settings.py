@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from vlfast.engine.settings import Training, require_range
 from vlfast.errors import InputError
+from vlfast.vcr.cnn.config import CnnConfig, TrunkNorm
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vlfast.vcr.task import VcrTask
 
 Subtask = Literal["answer", "rationale"]
@@ -37,6 +40,23 @@ class VcrRecipe(Training):
     """Lets --init take other features or embeddings, by resetting the layers that depend on them,
     and lets it change the subtask or the use of new tags."""
 
+    resnet: Literal[50, 101] | None = None
+    """The depth of the ResNet that gives the features, which shards made with --images have. None
+    takes any features."""
+    class_predictor: bool = False
+    """Adds a layer that predicts each object's class. R2C trains it with an auxiliary loss, and
+    TAB-VCR holds it unused, as in the released code."""
+    layer4_rate: float | None = None
+    """Runs the ResNet in training, and trains its layer4 at this share of --lr. It needs shards
+    made with --store-images, and the next three settings need it."""
+    trunk_norm: TrunkNorm = "fixed"
+    """The statistics of the frozen trunk's batch norms. fixed keeps ImageNet's. tracked takes the
+    batch's in training and running ones in evaluation. batch always takes the batch's."""
+    masks: bool = False
+    """Whether the model sees each object's mask and class."""
+    resnet_weights: str | None = None
+    """The hub model, folder or file to start from. By default, the hub model behind the shards."""
+
     object_width: int | None = None
     """The downsample net's output (512). Here and in the next two, None follows --init, or else
     takes the paper's value."""
@@ -61,18 +81,59 @@ class VcrRecipe(Training):
         require_range(self, 0, 0.99, "dropout", "object_dropout")
         if self.select != ACCURACIES[self.subtask]:
             raise InputError(f"--subtask {self.subtask} needs --select {ACCURACIES[self.subtask]}.")
+        if self.layer4_rate is None:
+            if self.masks or self.trunk_norm != "fixed" or self.resnet_weights:
+                raise InputError(
+                    "--masks, --trunk-norm and --resnet-weights describe a CNN that runs in "
+                    "training. Set --layer4-rate, or drop them."
+                )
+        elif not 0 < self.layer4_rate < math.inf:
+            raise InputError("--layer4-rate must be above 0, or None for frozen features.")
+        elif self.resnet is None or self.new_tags:
+            raise InputError(
+                "--layer4-rate needs --resnet 50 or 101, and --no-new-tags: a new tag is a mean "
+                "of frozen features."
+            )
+
+    @property
+    def cnn(self) -> CnnConfig | None:
+        if self.layer4_rate is None or self.resnet is None:
+            return None
+        return CnnConfig(self.resnet, trunk_norm=self.trunk_norm, masks=self.masks)
+
+    def loss(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        """One loss a question, from [questions, 4] and [questions]."""
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, labels, reduction="none")
 
     def task(self, resume: Path | None) -> "VcrTask":
+        if self.cnn or (self.class_predictor and self.head == "r2c"):
+            from vlfast.vcr.cnn.task import CnnTask
+
+            return CnnTask(self, resume)
         from vlfast.vcr.task import VcrTask
 
         return VcrTask(self, resume)
 
     def at_demo_scale(self) -> Self:
         return replace(
-            self, epochs=3, batch_size=32, lr=5e-3, object_width=32, hidden=32, mlp_width=64
+            self,
+            epochs=5 if self.resnet else 3,
+            batch_size=32,
+            lr=5e-3,
+            object_width=32,
+            hidden=32,
+            mlp_width=64,
         )
 
     def with_demo(self, folder: Path) -> Self:
+        if self.resnet:
+            from vlfast.vcr.cnn import demo
+
+            data, resnet = demo.write_demo(folder, self.resnet)
+            weights = self.resnet_weights or (str(resnet) if self.cnn else None)
+            return replace(self, data=data, resnet_weights=weights)
         from vlfast.vcr.demo import write_demo
 
         return replace(self, data=write_demo(folder))

@@ -7,8 +7,8 @@ so the query's words are stored four times, each with its own embeddings.
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,9 @@ class Images:
 
     source: str
     read: Callable[[int], tuple[NDArray[Any], NDArray[Any] | None]]
+    members: Callable[[], Mapping[str, NDArray[Any]]] = dict  # more, of the image last read
+    details: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # whose change forbids resuming
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,12 @@ def add_questions(
     """Fills and finishes an open split. `relaxed_matching` records how `new_tags` were found."""
     pieces = _WordPieces(questions, tokenizer)
     embedding_source = embeddings.source if embeddings else None
-    kept = writer.resume(word_pieces=pieces.by_word, new_tags=new_tags, embeddings=embedding_source)
+    kept = writer.resume(
+        word_pieces=pieces.by_word,
+        new_tags=new_tags,
+        embeddings=embedding_source,
+        **(images.inputs if images else {}),
+    )
     left = set(list(dict.fromkeys(question.image for question in questions))[kept:])
     tables = {task: _ItemTable() for task in TASKS}
     samples = itertools.count()
@@ -107,6 +115,7 @@ def add_questions(
                 arrays = sample.arrays()
                 if images:
                     arrays["features"] = sample.features(*images.read(image))
+                    arrays |= images.members()
                 writer.add(f"{image:012d}", {"image": image, "questions": sample.record()}, arrays)
                 advance(len(sample.numbers))
     return writer.finish(
@@ -120,6 +129,7 @@ def add_questions(
             "relaxed_matching": relaxed_matching,
             "new_tags": new_tags is not None,
             "new_tag_shares": _new_tag_shares(questions, new_tags) if new_tags else {},
+            **(images.details if images else {}),
         },
     )
 

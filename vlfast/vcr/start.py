@@ -7,6 +7,7 @@ from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.vcr.checkpoint import Checkpoint, Description, load_checkpoint
+from vlfast.vcr.cnn.config import CnnConfig, source_prefix
 from vlfast.vcr.model import Config
 from vlfast.vcr.provenance import adapt, for_split, require_match
 from vlfast.vcr.settings import SIZES, VcrRecipe
@@ -16,18 +17,27 @@ R2C_MLP_WIDTH = 1024
 
 def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
     """`--init` as the recipe describes it, or else a description with no weights."""
-    names = "head", "shared_encoder", "downsample", *SIZES
+    names = "head", "shared_encoder", "downsample", "class_predictor", *SIZES
     asked: dict[str, Any] = {n: value for n in names if (value := getattr(recipe, n)) is not None}
+    _require_resnet(recipe, split)
     if recipe.init is None:
         config = replace(
-            Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config(), **asked
+            Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config(),
+            cnn=recipe.cnn,
+            **asked,
         )
         blank = Description(recipe.subtask, recipe.new_tags, None, "", config)
-        return Checkpoint(str(split.folder), for_split(blank, split))
+        start = Checkpoint(str(split.folder), for_split(blank, split))
+        if recipe.cnn:
+            from vlfast.vcr.cnn.start import with_resnet
+
+            return with_resnet(start, recipe, split)
+        return start
 
     start = loaded = load_checkpoint(recipe.init)
     before = start.description
-    if changes := _changes({name: getattr(before.model, name) for name in asked}, recipe):
+    variant = {name: getattr(before.model, name) for name in asked}
+    if changes := _cnn_changes(before.model.cnn, recipe) or _changes(variant, recipe):
         raise InputError(
             f"{start.source} is another variant: {changes}. Pass its settings, or drop --init."
         )
@@ -48,6 +58,25 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
             say(f"Reset for the new inputs: {', '.join(reset)}.")
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on them.")
     return start
+
+
+def _require_resnet(recipe: VcrRecipe, split: Split) -> None:
+    source = split.manifest.feature_source or ""
+    if recipe.resnet and not recipe.cnn and not source.startswith(source_prefix(recipe.resnet)):
+        raise InputError(
+            f"{split.folder} holds {source} features, but this variant reads a "
+            f"ResNet-{recipe.resnet}'s. Shard it with --images and such --resnet-weights, or set "
+            "--resnet to the depth that it has, or to None for any features."
+        )
+
+
+def _cnn_changes(cnn: CnnConfig | None, recipe: VcrRecipe) -> str:
+    if cnn and recipe.cnn:
+        values = {"resnet": cnn.depth, "trunk_norm": cnn.trunk_norm, "masks": cnn.masks}
+        return _changes(values, recipe)
+    if cnn:
+        return "it holds a CNN, which needs --layer4-rate"
+    return "it holds no CNN for --layer4-rate to train" if recipe.cnn else ""
 
 
 def _changes(values: dict[str, Any], recipe: VcrRecipe) -> str:

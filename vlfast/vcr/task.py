@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,6 +17,7 @@ from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.batches import Batch, ItemReader, open_split
 from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.vcr.model_inputs import Inputs
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.scoring import score_items
 from vlfast.vcr.settings import VcrRecipe
@@ -34,7 +34,10 @@ class VcrTask:
         split = open_split(recipe.data, recipe.train_split)
         start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
         self.description = start.description
-        self.graphed = use_kernel("graphs", torch.empty(0, device=device))
+        # A CNN's step is bound by its arithmetic, and filler boxes would enter its batch norms.
+        self.graphed = not self.description.model.cnn and use_kernel(
+            "graphs", torch.empty(0, device=device)
+        )
         self.reader = self._labelled(split, start, self.graphed)
         self.item_shards = split.sample_shards[self.reader.table["sample"]]
         self.fingerprint = split.manifest.fingerprint
@@ -71,8 +74,10 @@ class VcrTask:
         return [Pass(batch, {"choice": len(items)}, graphed)]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        logits = self.model(self.reader.inputs(batch)).view(-1, CHOICES)
-        return {"choice": F.cross_entropy(logits, batch.labels, reduction="sum")}
+        return self.choice_loss(self.reader.inputs(batch), batch.labels)
+
+    def choice_loss(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
+        return {"choice": self.recipe.loss(self.model(inputs).view(-1, CHOICES), labels).sum()}
 
     def validate(self) -> dict[str, float] | None:
         if self.validation is None:
