@@ -140,8 +140,7 @@ def test_bad_checkpoints(data, runs, shards, tmp_path):
     torch.save(state, tmp_path / "nan.th")
     for paths, folder, flags, message in [
         ([tmp_path / "nan.th"], data, {}, 'NaN .* first for question val,"0"'),
-        ([runs[0], runs[0] / "last"], data, {}, "both answer models"),
-        ([*runs, runs[0]], data, {}, "There are 3 checkpoints"),
+        ([*runs, tmp_path / "nan.th"], data, {}, "both have a model already"),
         (runs[:1], data, {"subtask": "rationale"}, "is the answer model"),
         (runs[:1], data, {"new_tags": False}, "is the answer model, with new_tags True"),
         (runs, shards, {}, "holds a TAB-VCR or R2C model"),

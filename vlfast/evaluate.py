@@ -1,12 +1,15 @@
-"""Scores a split with a checkpoint, or scores an existing ranks file."""
+"""Scores a split with checkpoints, joins saved scores, or scores an existing ranks file."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tyro
 
-from vlfast.console import run_command, say
+from vlfast.console import format_metrics, run_command, say
 from vlfast.data.address import Location
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.launch import run_on_ranks, writes
@@ -16,16 +19,28 @@ from vlfast.ops.dispatch import kernels
 from vlfast.vcr.settings import Subtask
 from vlfast.visdial.settings import LongDialogs
 
+if TYPE_CHECKING:
+    from vlfast.models.checkpoint import Checkpoint
+    from vlfast.scores import Scores
+
+SOURCES = "Give either --checkpoint and --data, or --scores, or --ranks, --dialogs and any --dense."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Runtime):
-    """Give either --checkpoint and --data, or --ranks and --dialogs."""
+    """Give either --checkpoint and --data, or --scores, or --ranks and --dialogs."""
 
     out: Path
     """The folder for metrics.json, scores.npz, and ranks.json or leaderboard.csv."""
     checkpoint: tuple[Path, ...] = ()
-    """A checkpoint folder or a released file. For VisDial, several make an ensemble. For VCR, give
-    the answer model and the rationale model, or one of them."""
+    """A checkpoint folder or a released file. Several make an ensemble, which averages their
+    probabilities. For VCR, give answer models, rationale models, or both."""
+    scores: tuple[Path, ...] = ()
+    """Saved scores in place of checkpoints: scores.npz files, earlier --out folders, or runs."""
+    weights: tuple[float, ...] = ()
+    """Each model's share of the ensemble, in their order. By default, equal shares."""
+    sweep: bool = False
+    """Of two VisDial models, also writes sweep.json: the metrics by the second one's share."""
     data: Data = None
     """A folder of shards, or its http(s)://, s3:// or gs:// address."""
     split: str = "val"
@@ -36,7 +51,7 @@ class Evaluation(Runtime):
     text_encoder: str = DEFAULT_TEXT_ENCODER
     """The tokenizer of a released file."""
     subtask: Subtask | None = None
-    """What a lone released VCR file was trained on. By default, answer."""
+    """What released VCR files were trained on. By default, the answer and then the rationale."""
     new_tags: bool | None = None
     """Whether released VCR files were trained with new tags. By default TAB-VCR was, and R2C was
     not."""
@@ -50,6 +65,16 @@ class Evaluation(Runtime):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.locate_data(self.data)
+        models = len(self.checkpoint or self.scores)
+        if self.weights and len(self.weights) != models:
+            raise InputError(
+                f"--weights has {len(self.weights)} values for {models} models. Give one for each "
+                "--checkpoint or --scores."
+            )
+        if self.weights and not (min(self.weights) >= 0 and 0 < sum(self.weights) < math.inf):
+            raise InputError("--weights must be finite and at least 0, with one of them above 0.")
+        if self.sweep and models != 2:
+            raise InputError("--sweep goes between two models. Give two --checkpoint or --scores.")
 
 
 def run(settings: Evaluation) -> dict[str, float]:
@@ -59,56 +84,97 @@ def run(settings: Evaluation) -> dict[str, float]:
             f"{out} holds a run or a checkpoint, whose metrics.json would be overwritten. "
             "Choose another --out."
         )
-    from_model = bool(settings.checkpoint or settings.data)
-    if settings.ranks and settings.dialogs and not from_model:
-        from vlfast.visdial.submission import score_ranks
-
-        metrics = score_ranks(settings.ranks, settings.dialogs, settings.dense)
-    elif (
-        settings.checkpoint
-        and settings.data
-        and not (settings.ranks or settings.dialogs or settings.dense)
-    ):
-        from vlfast.data.reader import Split
-
-        is_vcr = Split(settings.data, settings.split).manifest.method == "vcr"
+    from_model = settings.checkpoint or settings.data
+    from_ranks = settings.ranks or settings.dialogs or settings.dense
+    if sum(map(bool, (from_model, settings.scores, from_ranks))) != 1:
+        raise InputError(SOURCES)
+    if settings.checkpoint and settings.data:
         with kernels(settings.kernels):
-            metrics = (_score_vcr if is_vcr else _score_visdial)(settings, settings.data)
+            metrics = _score_split(settings, settings.data)
+    elif settings.scores:
+        metrics = _write(_saved(settings), settings)
+    elif settings.ranks and settings.dialogs:
+        from vlfast.visdial.results import RoundScores
+
+        scores = RoundScores.of_ranks(settings.ranks, settings.dialogs, settings.dense)
+        # Scoring a folder's own ranks.json must not replace the scores that it came from.
+        own = settings.ranks.resolve() == (out / "ranks.json").resolve()
+        metrics = scores.metrics() if own else _write([scores], settings)
     else:
-        raise InputError(
-            "Give either --checkpoint and --data, or --ranks, --dialogs and perhaps --dense."
-        )
+        raise InputError(SOURCES)
     if writes():
-        out.mkdir(parents=True, exist_ok=True)
         (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     return metrics
 
 
-def _score_visdial(settings: Evaluation, data: Location) -> dict[str, float]:
-    from vlfast.models.checkpoint import load_checkpoint
-    from vlfast.visdial.evaluation import evaluate
+def _saved(settings: Evaluation) -> list["Scores"]:
+    from vlfast.analysis.saved import load_scores, scores_file
+
+    own = scores_file(settings.out).resolve()
+    if any(scores_file(path).resolve() == own for path in settings.scores):
+        raise InputError(f"{own} is among --scores and would be overwritten. Choose another --out.")
+    members = [load_scores(path) for path in settings.scores]
+    _require_sweepable(settings, members[0].method)
+    return members
+
+
+def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
+    from vlfast.data.reader import Split
+
+    method = Split(data, settings.split).manifest.method
+    _require_sweepable(settings, method)
+    if writes():
+        settings.out.mkdir(parents=True, exist_ok=True)  # fails now, not after the scoring
+    return _write((_score_vcr if method == "vcr" else _score_visdial)(settings, data), settings)
+
+
+def _score_visdial(settings: Evaluation, data: Location) -> Sequence["Scores"]:
+    from vlfast.visdial.evaluation import score_split
     from vlfast.visdial.rounds import open_split
 
-    split, out = open_split(data, settings.split), settings.out
-    checkpoints = [
+    split = open_split(data, settings.split)
+    return score_split(_checkpoints(settings), split, settings, settings.long_dialogs)
+
+
+def _score_vcr(settings: Evaluation, data: Location) -> Sequence["Scores"]:
+    from vlfast.vcr.batches import open_split
+    from vlfast.vcr.evaluation import checkpoints_with_tasks, score_split
+
+    split = open_split(data, settings.split)
+    checkpoints = checkpoints_with_tasks(settings.checkpoint, settings.subtask, settings.new_tags)
+    return score_split(checkpoints, split, settings)
+
+
+def _checkpoints(settings: Evaluation) -> list["Checkpoint"]:
+    from vlfast.models.checkpoint import load_checkpoint
+
+    return [
         load_checkpoint(path, settings.model_config, settings.text_encoder)
         for path in settings.checkpoint
     ]
-    if writes():
-        out.mkdir(parents=True, exist_ok=True)
-    metrics = evaluate(checkpoints, split, out, settings, settings.long_dialogs)
-    if not metrics:
-        say(f"{split.folder} has no true answers. Submit {out / 'ranks.json'} to EvalAI.")
-    return metrics
 
 
-def _score_vcr(settings: Evaluation, data: Location) -> dict[str, float]:
-    from vlfast.vcr.batches import open_split
-    from vlfast.vcr.evaluation import checkpoints_by_task, evaluate
+def _require_sweepable(settings: Evaluation, method: str) -> None:
+    if settings.sweep and method != "visdial":
+        raise InputError(f"--sweep is for VisDial, and these are {method} models. Drop it.")
 
-    split = open_split(data, settings.split)
-    checkpoints = checkpoints_by_task(settings.checkpoint, settings.subtask, settings.new_tags)
-    return evaluate(checkpoints, split, settings.out, settings)
+
+def _write(members: Sequence["Scores"], settings: Evaluation) -> dict[str, float]:
+    """All ranks score, and the first alone writes the files and has the metrics."""
+    from vlfast.scores import ensemble
+    from vlfast.visdial.results import SWEEP, RoundScores, sweep
+
+    if not writes():
+        return {}
+    out, scores = settings.out, ensemble(members, settings.weights)
+    out.mkdir(parents=True, exist_ok=True)
+    if settings.sweep:
+        rows = sweep(*(member for member in members if isinstance(member, RoundScores)))
+        (out / SWEEP).write_text(json.dumps(rows, indent=2) + "\n")
+        say("\n".join(map(format_metrics, rows)))
+    else:
+        (out / SWEEP).unlink(missing_ok=True)  # an earlier one describes other models
+    return scores.write(out)
 
 
 def main() -> None:

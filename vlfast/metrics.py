@@ -57,13 +57,25 @@ def round_metrics(
 
     `relevance` [dense, options] describes the rows `dense_rounds` [dense] of `scores`, from 0.
     """
-    table = _scores(scores, ("rounds", "options"))
-    _together(relevance=relevance, dense_rounds=dense_rounds)
-    rows = None
-    if dense_rounds is not None:
-        rows = _array("dense_rounds", dense_rounds)
-        rows = _indices("dense_rounds", rows, (rows.size,), 0, len(table) - 1)
+    table, rows = _flat(scores, dense_rounds, relevance)
     return _metrics(table, gt_index, rows, relevance)
+
+
+def metrics_by_round(
+    scores: Values,
+    gt_index: Values,
+    dense_rounds: Values | None = None,
+    relevance: Values | None = None,
+) -> dict[str, NDArray[np.float64]]:
+    """The values [rounds] that `round_metrics` averages. `ndcg` is NaN where a round has none."""
+    table, rows = _flat(scores, dense_rounds, relevance)
+    values = _of_ranks(_true_ranks(table, gt_index))
+    if rows is not None and relevance is not None:
+        ndcg = _ndcg(table, rows, relevance)
+        if (defined := ndcg >= 0).any():
+            values["ndcg"] = np.full(len(table), np.nan)
+            values["ndcg"][rows[defined]] = ndcg[defined]
+    return values
 
 
 def option_ranks(scores: Values) -> NDArray[np.int32]:
@@ -75,34 +87,58 @@ def option_ranks(scores: Values) -> NDArray[np.int32]:
     return ranks.reshape(table.shape)
 
 
+def _flat(
+    scores: Values, dense_rounds: Values | None, relevance: Values | None
+) -> tuple[ranking.Scores, NDArray[np.int64] | None]:
+    table = _scores(scores, ("rounds", "options"))
+    _together(relevance=relevance, dense_rounds=dense_rounds)
+    if dense_rounds is None:
+        return table, None
+    rows = _array("dense_rounds", dense_rounds)
+    return table, _indices("dense_rounds", rows, (rows.size,), 0, len(table) - 1)
+
+
 def _metrics(
     scores: ranking.Scores,
     gt_index: Values,
     dense_rows: NDArray[np.int64] | None,
     relevance: Values | None,
 ) -> dict[str, float]:
-    *leading, options = scores.shape
-    truth = _indices("gt_index", gt_index, tuple(leading), 0, options - 1).ravel()
-    if not truth.size:
-        raise InputError(f"scores has shape {list(scores.shape)}. Pass at least one round.")
-    rounds = scores.reshape(-1, options)
-    counts = np.bincount(ranking.true_ranks(rounds, truth))  # rounds per rank
-    if counts[0]:
-        raise _nan_error(scores)
-    counts, ranks = counts[1:], np.arange(1, len(counts))
-    totals = {
-        "mrr": (counts / ranks).sum(),
-        **{f"r{k}": counts[:k].sum() for k in RECALL_AT},
-        "mean_rank": (counts * ranks).sum(),
+    ranks = _true_ranks(scores, gt_index)
+    counts = np.bincount(ranks)[1:]  # rounds per rank
+    metrics = {
+        name: float((counts * values).sum() / ranks.size)
+        for name, values in _of_ranks(np.arange(1, len(counts) + 1)).items()
     }
-    metrics = {name: float(total / truth.size) for name, total in totals.items()}
     if dense_rows is not None and relevance is not None:
-        ndcg = ranking.ndcg(rounds, dense_rows, _relevance(relevance, len(dense_rows), options))
+        ndcg = _ndcg(scores, dense_rows, relevance)
         defined = ndcg[ndcg >= 0]
         if defined.size:
             metrics["ndcg"] = float(defined.mean())
         metrics["ndcg_excluded"] = ndcg.size - defined.size
     return metrics
+
+
+def _true_ranks(scores: ranking.Scores, gt_index: Values) -> NDArray[np.int32]:
+    *leading, options = scores.shape
+    truth = _indices("gt_index", gt_index, tuple(leading), 0, options - 1).ravel()
+    if not truth.size:
+        raise InputError(f"scores has shape {list(scores.shape)}. Pass at least one round.")
+    ranks = ranking.true_ranks(scores.reshape(-1, options), truth)
+    if not ranks.all():
+        raise _nan_error(scores)
+    return ranks
+
+
+def _of_ranks(ranks: NDArray[np.integer]) -> dict[str, NDArray[Any]]:
+    recalls = {f"r{k}": 1.0 * (ranks <= k) for k in RECALL_AT}
+    return {"mrr": 1 / ranks, **recalls, "mean_rank": 1.0 * ranks}
+
+
+def _ndcg(scores: ranking.Scores, rows: NDArray[np.int64], relevance: Values) -> NDArray[Any]:
+    options = scores.shape[-1]
+    rounds = scores.reshape(-1, options)
+    return ranking.ndcg(rounds, rows, _relevance(relevance, len(rows), options))
 
 
 def _scores(values: Values, axes: tuple[str, ...] | None = None) -> ranking.Scores:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Generic, NoReturn
 
 import torch
@@ -45,9 +45,11 @@ class Trainer(Generic[B]):
             self._save()
 
         metrics: dict[str, float] = {}
+        mirrors = settings.tensorboard and ranks.first()
         with (
             _on_signal(self._stop),  # outside a stretch of steps, all is saved or being saved
             self._finishing_saves(),
+            self.run.mirrored(self.step) if mirrors else nullcontext(),
             progress("train", max(stop, self.step), "steps", self.step) as advance,
         ):
             # A run that died between a save and its validation owes that validation.

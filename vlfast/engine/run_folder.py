@@ -10,10 +10,10 @@ import shutil
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -26,6 +26,10 @@ from vlfast.data.files import read_json
 from vlfast.engine import ranks
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
+from vlfast.scores import SCORES, Measured
+
+if TYPE_CHECKING:
+    from vlfast.engine.tensorboard import Board
 
 FORMAT_VERSION = 1
 LOWER_IS_BETTER = {"mean_rank"}
@@ -38,6 +42,7 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="vlfast-save")
         self._saving: Future[None] | None = None
+        self._board: Board | None = None
 
     @classmethod
     @contextmanager
@@ -60,7 +65,10 @@ class RunFolder:
         except Timeout:
             raise InputError(f"Another run is using {path}. Choose another --out.") from None
         with lock, run._writer:  # which finishes any save before the lock is released
-            run._require_same(values, settings.may_change)
+            saved = run._require_same(values, settings.may_change)
+            if not saved.get("tensorboard") and settings.tensorboard:
+                for stale in path.glob("tensorboard/events.out.tfevents.*"):
+                    stale.unlink()  # they lack the steps since, so all are written again
             _write(path / "config.toml", tomli_w.dumps(values))
             ranks.total()
             yield run
@@ -96,11 +104,26 @@ class RunFolder:
             self._trim("validation.jsonl", step if self.validated else step - 1)
         return step
 
-    def log(self, records: Iterable[dict[str, Any]], name: str = "log.jsonl") -> None:
+    @contextmanager
+    def mirrored(self, step: int) -> Iterator[None]:
+        """Sends the logs to TensorBoard too, once `resume` has cut them back to `step`."""
+        from vlfast.engine.tensorboard import GROUPS, Board
+
+        folder = self.path / "tensorboard"
+        # The resumed step is written again, since its validation may have been cut.
+        first = step if any(folder.glob("events.out.tfevents.*")) else 0
+        with closing(Board(folder, first)) as self._board:
+            for name in GROUPS:
+                self._board.log((r for r in self._records(name) if r["step"] >= first), name)
+            yield
+
+    def log(self, records: list[dict[str, Any]], name: str = "log.jsonl") -> None:
         if not ranks.first():
             return
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
+        if self._board:
+            self._board.log(records, name)
         if self._saving and self._saving.done():
             self._saving.result()  # a failed save stops the run now, not at the next one
 
@@ -146,12 +169,15 @@ class RunFolder:
 
     def record_validation(self, step: int, metrics: dict[str, float]) -> None:
         self.finish_saving()
+        if isinstance(metrics, Measured):
+            metrics.scores().save(self.last / SCORES)
+            _sync(self.last / SCORES)
         self.log([{"step": step, **metrics}], "validation.jsonl")
         _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
 
     def history(self, metric: str, every: int) -> list[float]:
         """The metric, signed so that higher is better, at each multiple of `every` steps."""
-        records = map(json.loads, (self.path / "validation.jsonl").read_text().splitlines())
+        records = self._records("validation.jsonl")
         return [_merit(r, metric) for r in records if r["step"] and r["step"] % every == 0]
 
     def select(self, metric: str) -> dict[str, float]:
@@ -164,6 +190,9 @@ class RunFolder:
             return {}
         _write(self.path / "metrics.json", best.read_text())
         return read_json(best)
+
+    def _records(self, name: str) -> Iterator[dict[str, Any]]:
+        return map(json.loads, (self.path / name).read_text().splitlines())
 
     def _link(self, link: Path, target: Path) -> None:
         step = read_json(target / "training.json")["step"]
@@ -188,7 +217,8 @@ class RunFolder:
         whole = (line for line in lines if line.endswith("\n"))
         _write(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
 
-    def _require_same(self, values: dict[str, Any], may_change: Iterable[str]) -> None:
+    def _require_same(self, values: dict[str, Any], may_change: Iterable[str]) -> dict[str, Any]:
+        """Returns the settings that the folder was last run with."""
         path = self.path / "config.toml"
         try:
             saved = tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
@@ -217,6 +247,7 @@ class RunFolder:
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. Repeat "
                     "its command to resume it, or choose another --out."
                 )
+        return saved
 
 
 def _merit(metrics: dict[str, float], name: str) -> float:

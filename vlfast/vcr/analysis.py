@@ -1,7 +1,6 @@
 """The paper's analyses of one task: by question type, by tag count, and the use of new tags."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vlfast.vcr.annotations import CHOICES, Sentence
-from vlfast.vcr.batches import ItemReader
-from vlfast.vcr.model_inputs import starts
+from vlfast.vcr.annotations import Sentence
 
 Flags = NDArray[np.bool_]
 
@@ -34,21 +31,19 @@ def question_type(tokens: Sentence) -> str:
     return TYPES.get(first, first)
 
 
-def analyse(reader: ItemReader, types: Sequence[str], right: Flags | None) -> dict[str, Any]:
-    """`right` says which questions the model got right, where there are labels."""
-    table = reader.table
-    tags = reader.tags(reader.items)
-    new = tags >= np.repeat(table["attribute_rows"], reader.word_counts)
-    firsts = starts(table["lengths"].ravel())
-    given, found = (
-        np.add.reduceat(grounded, firsts, dtype=np.int64).reshape(-1, 2 * CHOICES)
-        for grounded in ((tags > 0) & ~new, new)
-    )
-    shares = {"all": float((found[:, CHOICES:] > 0).mean())}
+def analyse(
+    tags: NDArray[np.integer], types: NDArray[np.str_], labels: NDArray[Any], right: Flags | None
+) -> dict[str, Any]:
+    """`tags` counts grounded words: [items, (original, new), (query, four responses)].
+
+    `right` says which questions the model got right, where there are labels.
+    """
+    given, found = tags[:, 0], tags[:, 1]
+    shares = {"all": float((found[:, 1:] > 0).mean())}
     if right is None:
         return {"responses_with_new_tags": shares}
 
-    correct = reader.items, CHOICES + table["label"]
+    correct = np.arange(len(labels)), 1 + labels
     shares["correct"] = float((found[correct] > 0).mean())
     counts = {"original": given[:, 0] + given[correct], "new": found[:, 0] + found[correct]}
     names, places, sizes = np.unique(types, return_inverse=True, return_counts=True)

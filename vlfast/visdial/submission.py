@@ -1,4 +1,4 @@
-"""EvalAI's ranks file: writing one, and scoring one against the annotations."""
+"""EvalAI's ranks file: writing one, and reading one in the order of its dialogs."""
 
 from pathlib import Path
 
@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from vlfast.console import say
 from vlfast.data.files import listing, parse_image_id, read_json
 from vlfast.errors import InputError
-from vlfast.metrics import round_metrics
-from vlfast.visdial.annotations import join_dense, read_dense, read_dialogs
+from vlfast.visdial.annotations import Dialogs
 
 LAYOUT = 'A ranks file is [{"image_id", "round_id", "ranks": [the rank of each option, from 1]}].'
 
@@ -31,15 +30,14 @@ def write_ranks(
     path.write_bytes(msgspec.json.encode(list(entries)))
 
 
-def score_ranks(path: Path, dialogs_path: Path, dense_path: Path | None) -> dict[str, float]:
-    """The file must rank every round of the dialogs, in any order."""
-    dialogs = read_dialogs(dialogs_path)
+def read_ranks(path: Path, dialogs: Dialogs, dialogs_path: Path) -> NDArray[np.float32]:
+    """[rounds, options]. The file must rank every round of the dialogs, in any order."""
     if not len(dialogs.gt_index) or (dialogs.gt_index < 0).any():
         raise InputError(
             f"{dialogs_path} lacks answer options or true answers. Give the val dialogs; a test "
             "submission is scored by EvalAI alone."
         )
-    given = _read_ranks(path, dialogs.option_count)
+    given = _read_entries(path, dialogs.option_count)
     keys = list(
         zip(dialogs.scored_image_ids.tolist(), dialogs.scored_round_ids.tolist(), strict=True)
     )
@@ -50,15 +48,10 @@ def score_ranks(path: Path, dialogs_path: Path, dense_path: Path | None) -> dict
         )
     if len(given) > len(keys):
         say(f"{len(given) - len(keys):,} entries of {path} are not in {dialogs_path}: left out.")
-
-    scores = -np.array([given[key] for key in keys], np.float32)
-    if dense_path is None:
-        return round_metrics(scores, dialogs.gt_index)
-    relevance = join_dense(dialogs, read_dense(dense_path))
-    return round_metrics(scores, dialogs.gt_index, relevance.rows, relevance.values)
+    return np.array([given[key] for key in keys], np.float32)
 
 
-def _read_ranks(path: Path, options: int) -> dict[tuple[int, int], list[int]]:
+def _read_entries(path: Path, options: int) -> dict[tuple[int, int], list[int]]:
     given = {}
     every_rank = list(range(1, options + 1))
     for number, entry in enumerate(read_json(path, list[_Entry], LAYOUT)):

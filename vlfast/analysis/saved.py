@@ -1,0 +1,57 @@
+"""Finds and reads scores.npz."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from vlfast.errors import InputError
+from vlfast.scores import EVALUATE_AGAIN, FORMAT_VERSION, SCORES, Scores
+from vlfast.vcr.results import QuestionScores
+from vlfast.visdial.results import RoundScores
+
+METHODS = {kind.method: kind for kind in (RoundScores, QuestionScores)}
+
+
+class OtherMethodError(InputError):
+    """The scores are those of a pretraining stage."""
+
+
+def scores_file(path: Path) -> Path:
+    """Where an evaluation, a checkpoint or a run has its scores. A run's are those of best/."""
+    if not path.is_dir():
+        return path
+    return path / "best" / SCORES if (path / "config.toml").exists() else path / SCORES
+
+
+def load_scores(path: Path | str) -> Scores:
+    path = scores_file(Path(path))
+    if not path.is_file():
+        raise InputError(
+            f"There is no {path}. Name a scores.npz, the --out of `python -m vlfast.evaluate`, or "
+            "a run that has validated."
+        )
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
+            arrays = dict(saved)
+        if "format_version" not in arrays:
+            raise InputError(f"{path} has no format version. {EVALUATE_AGAIN}")
+        if (version := arrays.pop("format_version").item()) != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, but this vlfast reads version "
+                f"{FORMAT_VERSION}. Upgrade vlfast, or evaluate again with this one."
+            )
+        if (method := arrays.pop("method").item()) not in METHODS:
+            raise OtherMethodError(f"{path} holds {method} scores. Give VisDial's or VCR's.")
+        text = msgspec.json.decode(arrays.pop("text").tobytes(), type=dict)
+        only_ranks = bool(arrays.pop("only_ranks"))
+        scores = METHODS[method](arrays, text, str(path), only_ranks)
+        scores.check()
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not a scores file: {problem}. {EVALUATE_AGAIN}") from None
+    return scores

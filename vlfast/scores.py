@@ -1,0 +1,211 @@
+"""A model's scores with their ids and labels, as scores.npz keeps them. It imports no torch."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.data.files import listing
+from vlfast.errors import InputError
+
+FORMAT_VERSION = 1
+SCORES = "scores.npz"
+EXAMPLES = 10  # dialogs or questions whose text is kept
+EVALUATE_AGAIN = "Write it again with `python -m vlfast.evaluate`."
+
+Array = NDArray[Any]
+S = TypeVar("S", bound="Scores")
+
+
+@dataclass(frozen=True)
+class Scores(ABC):
+    """An item is a round or a question. A label of -1 is unknown, as in a test split."""
+
+    arrays: dict[str, Array]
+    text: dict[str, Any]  # what the report quotes of the data set
+    source: str = "the scores"  # for messages
+    only_ranks: bool = False  # whether the scores are negated ranks, which hold no confidence
+
+    method: ClassVar[str]
+    noun: ClassVar[str]  # of the items
+    logits: ClassVar[tuple[str, ...]]  # the arrays that a model fills, with options last
+
+    def __len__(self) -> int:
+        return len(self.arrays["image_id"])
+
+    @property
+    def tasks(self) -> list[str]:
+        return [name for name in self.logits if name in self.arrays]
+
+    @abstractmethod
+    def ids(self) -> list[str]:
+        """The items' names."""
+
+    @abstractmethod
+    def axes(self) -> dict[str, tuple[str | int, ...]]:
+        """The shape that each array must have. Equal names are equal sizes."""
+
+    @abstractmethod
+    def conflicts(self, other: Self) -> NDArray[np.bool_]:
+        """Which items have other labels in `other`, which holds the same ones in this order."""
+
+    @abstractmethod
+    def values(self) -> dict[str, NDArray[np.float64]]:
+        """Each metric of each item, or NaN. Without labels there are no metrics."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def write(self, out: Path) -> dict[str, float]:
+        """Fills an evaluation's folder but for metrics.json, and returns the metrics."""
+
+    def detail(self) -> int:
+        """Of several files of the same items, the labels come from the one with the most."""
+        return 0
+
+    def take(self, items: Array) -> Self:
+        by_item = (name for name, axes in self.axes().items() if axes[:1] == ("items",))
+        return replace(self, arrays=self.arrays | {n: self.arrays[n][items] for n in by_item})
+
+    def save(self, path: Path) -> None:
+        text = np.frombuffer(msgspec.json.encode(self.text), np.uint8)
+        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": self.method}
+        content: dict[str, Any] = header | self.arrays | {"only_ranks": self.only_ranks}
+        new = path.with_name(f"{path.name}.new")
+        with new.open("wb") as file:
+            np.savez(file, **content, text=text)
+        new.replace(path)
+
+    def check(self) -> None:
+        """Raises unless the arrays, which came from a file, fit together."""
+        sizes: dict[str | int, int] = {}
+        for name, axes in self.axes().items():
+            if name not in self.arrays:
+                raise InputError(f"{self.source} lacks the array {name}. {EVALUATE_AGAIN}")
+            shape = self.arrays[name].shape
+            needed = [
+                axis if isinstance(axis, int) else sizes.setdefault(axis, size)
+                for axis, size in zip(axes, shape, strict=False)
+            ]
+            if len(shape) != len(axes) or list(shape) != needed:
+                raise InputError(
+                    f"In {self.source}, {name} has shape {list(shape)}, which does not suit the "
+                    f"other arrays. {EVALUATE_AGAIN}"
+                )
+        ids = self.ids()
+        if not ids or not self.tasks or len(set(ids)) < len(ids):
+            raise InputError(f"{self.source} must score each {self.noun} once. {EVALUATE_AGAIN}")
+        for task in self.tasks:
+            logits = self.arrays[task]
+            if logits.dtype.kind != "f":
+                raise InputError(f"In {self.source}, {task} must hold floats. {EVALUATE_AGAIN}")
+            if len(broken := np.nonzero(~np.isfinite(logits))[0]):
+                raise InputError(
+                    f"{self.source} has NaN or infinity for {ids[broken[0]]}. {EVALUATE_AGAIN}"
+                )
+
+
+class Measured(dict[str, float]):
+    """A validation's metrics, which can also give the scores behind them."""
+
+    def __init__(self, metrics: dict[str, float], scores: Callable[[], Scores]) -> None:
+        super().__init__(metrics)
+        self.scores = scores
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # only the metrics pass between processes
+
+
+def sample(ids: Sequence[object]) -> list[int]:
+    """The places of a uniform sample. It depends on the ids alone, so all models share it."""
+    draws = [hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in ids]
+    return sorted(range(len(ids)), key=draws.__getitem__)[:EXAMPLES]
+
+
+def join(members: Sequence[S], partial: bool = False) -> list[S]:
+    """The members with the same labels, and their items in the first one's order.
+
+    They must hold the same items, unless `partial` keeps just those that all have.
+    """
+    first = members[0]
+    places = [{name: row for row, name in enumerate(member.ids())} for member in members]
+    shared = [name for name in places[0] if all(name in rows for rows in places)]
+    for member, rows in zip(members, places, strict=True):
+        if member.method != first.method:
+            raise InputError(
+                f"{first.source} holds {first.method} scores, and {member.source} holds "
+                f"{member.method} scores. Give those of one method."
+            )
+        if not shared or (not partial and len(rows) > len(shared)):
+            pairs = zip(members, places, strict=True)
+            absent = ((other, [n for n in rows if n not in own]) for other, own in pairs)
+            other, missing = max(absent, key=lambda pair: len(pair[1]))
+            raise InputError(
+                f"{other.source} lacks {len(missing):,} of the {len(rows):,} {first.noun}s in "
+                f"{member.source}: {listing(missing, 3)}. Evaluate all on the same split."
+            )
+    members = [
+        member.take(np.array([rows[name] for name in shared]))
+        for member, rows in zip(members, places, strict=True)
+    ]
+    *others, fullest = sorted(members, key=lambda member: member.detail())
+    labels, text = dict[str, Array](), dict[str, Any]()
+    for member in *others, fullest:
+        if len(wrong := np.flatnonzero(member.conflicts(fullest))):
+            raise InputError(
+                f"{member.source} and {fullest.source} have different options or labels, first "
+                f"for {shared[wrong[0]]}. Evaluate all on the same split."
+            )
+        labels |= {name: own for name, own in member.arrays.items() if name not in first.logits}
+        text |= member.text
+    return [
+        replace(member, arrays=labels | {n: member.arrays[n] for n in member.tasks}, text=text)
+        for member in members
+    ]
+
+
+def ensemble(members: Sequence[S], weights: Sequence[float] = ()) -> S:
+    """Averages each task's probabilities over the members that have it, by default evenly."""
+    if len(members) == 1:
+        return members[0]
+    require_confidence(members)
+    members, mixed = join(members), {}
+    shares = list(zip(members, weights or [1.0] * len(members), strict=True))
+    for task in members[0].logits:
+        having = [(member.arrays[task], share) for member, share in shares if task in member.arrays]
+        counted = [(logits, share) for logits, share in having if share]
+        if having and not counted:
+            raise InputError(f"--weights gives every {task} model 0. Give one of them more.")
+        if len(counted) == 1:
+            mixed[task] = counted[0][0]  # as it is, since rounding could add ties
+        elif counted:
+            mixed[task] = mix([(softmax(logits), share) for logits, share in counted])
+    return replace(members[0], arrays=members[0].arrays | mixed, source="the ensemble")
+
+
+def require_confidence(members: Sequence[Scores]) -> None:
+    for member in members:
+        if member.only_ranks:
+            raise InputError(
+                f"{member.source} came from a ranks file, so it has no probabilities to average. "
+                "Evaluate the model's checkpoint instead."
+            )
+
+
+def softmax(logits: Array) -> NDArray[np.float64]:
+    powers = np.exp(logits - logits.max(-1, keepdims=True).astype(np.float64))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def mix(parts: Sequence[tuple[Array, float]]) -> NDArray[np.float32]:
+    """The log of the weighted mean of these probabilities."""
+    total = sum(weight for _, weight in parts)
+    mean = sum(probabilities * (weight / total) for probabilities, weight in parts)
+    return np.log(np.maximum(mean, np.finfo(np.float64).tiny)).astype(np.float32)

@@ -1,0 +1,159 @@
+"""VCR's saved scores, and the files that follow from them. It imports no torch."""
+
+import csv
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.console import say
+from vlfast.scores import SCORES, Array, Scores, sample, softmax
+from vlfast.vcr.analysis import analyse, print_analysis, question_type
+from vlfast.vcr.annotations import CHOICES, TASKS, Sentence
+from vlfast.vcr.settings import ACCURACIES
+
+if TYPE_CHECKING:
+    from vlfast.vcr.batches import ItemReader
+
+
+class QuestionScores(Scores):
+    """One task's logits, or both tasks'. A test split has a rationale item for each answer.
+
+    `{task}_tags` counts grounded words: [questions, a question's items, (original, new), (query,
+    four responses)]. The text holds each task's sampled examples by annot_id, as five sentences
+    of (word, "" or "tag" or "new").
+    """
+
+    method, noun, logits = "vcr", "question", TASKS
+
+    @classmethod
+    def of(cls, logits: Array, reader: "ItemReader") -> Self:
+        """From `score_items`' result."""
+        split, task = reader.split, reader.task
+        records = map(split.read_json, range(split.manifest.samples))
+        found = (q | {"image": record["image"]} for record in records for q in record["questions"])
+        questions = sorted(found, key=lambda question: question["question"])
+        ids, count = [question["annot_id"] for question in questions], len(questions)
+        labels = {f"{name}_label": split.items[name]["label"][:count] for name in TASKS}
+        arrays = labels | {
+            "annot_id": np.array(ids),
+            "image_id": np.array([question["image"] for question in questions]),
+            "question_type": np.array([question_type(q["tokens"]) for q in questions]),
+            task: logits if len(logits) == count else logits.reshape(count, CHOICES, CHOICES),
+            f"{task}_tags": _tag_counts(reader).reshape(count, -1, 2, 1 + CHOICES),
+        }
+        answers = labels["answer_label"]
+        places = sample(ids) if answers[0] >= 0 else []
+        examples = {ids[n]: _example(reader, n, questions[n], answers[n]) for n in places}
+        return cls(arrays, {task: examples})
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.arrays["answer_label"].min(initial=0) >= 0)
+
+    def ids(self) -> list[str]:
+        return self.arrays["annot_id"].tolist()
+
+    def axes(self) -> dict[str, tuple[str | int, ...]]:
+        columns = "annot_id", "image_id", "question_type", "answer_label", "rationale_label"
+        axes: dict[str, tuple[str | int, ...]] = dict.fromkeys(columns, ("items",))
+        for task in TASKS:
+            assumed = [CHOICES] * (task == "rationale" and not self.labelled)
+            if task in self.arrays:
+                axes[task] = "items", *assumed, CHOICES
+            if task in self.arrays or f"{task}_tags" in self.arrays:
+                axes[f"{task}_tags"] = "items", *(assumed or [1]), 2, 1 + CHOICES
+        return axes
+
+    def conflicts(self, other: Self) -> NDArray[np.bool_]:
+        names = "image_id", "answer_label", "rationale_label"
+        return np.any([self.arrays[name] != other.arrays[name] for name in names], 0)
+
+    def detail(self) -> int:
+        return sum(bool(self.arrays[f"{task}_tags"][:, :, 1].any()) for task in self.tasks)
+
+    def right(self, task: str) -> NDArray[np.bool_]:
+        return self.arrays[task].argmax(1) == self.arrays[f"{task}_label"]
+
+    def values(self) -> dict[str, NDArray[np.float64]]:
+        tasks = self.tasks if self.labelled else []
+        values = {name: self.right(t).astype(float) for t, name in ACCURACIES.items() if t in tasks}
+        if len(values) == len(TASKS):
+            values["q_ar"] = values["q_a"] * values["qa_r"]
+        return values
+
+    def metrics(self) -> dict[str, float]:
+        return {name: float(values.mean()) for name, values in self.values().items()}
+
+    def analysis(self, task: str) -> dict[str, Any]:
+        tags = self.arrays[f"{task}_tags"].reshape(-1, 2, 1 + CHOICES)
+        right = self.right(task) if self.labelled else None
+        return analyse(tags, self.arrays["question_type"], self.arrays[f"{task}_label"], right)
+
+    def write(self, out: Path) -> dict[str, float]:
+        self.save(out / SCORES)
+        analyses = {task: self.analysis(task) for task in self.tasks}
+        (out / "analysis.json").write_text(json.dumps(analyses, indent=2) + "\n")
+        for task, analysis in analyses.items():
+            print_analysis(task, analysis)
+
+        path = out / "leaderboard.csv"
+        if len(self.tasks) == 1:
+            stale = f" {path} is from an earlier evaluation." if path.exists() else ""
+            say(f"Q→AR and the leaderboard file need an answer and a rationale model.{stale}")
+            return self.metrics()
+        rationales = self.arrays["rationale"]
+        if self.labelled:
+            rationales = np.zeros((len(self), CHOICES, CHOICES), np.float32)
+            rationales[np.arange(len(self)), self.arrays["answer_label"]] = self.arrays["rationale"]
+            say(f"In {path}, rationales are scored under the true answer. Other columns hold 0.25.")
+        else:
+            say(f"These questions have no labels. Submit {path} to the VCR leaderboard.")
+        _write_leaderboard(path, self.ids(), self.arrays["answer"], rationales)
+        return self.metrics()
+
+
+def _kinds(reader: "ItemReader", items: Array) -> Array:
+    """Of the items' words, back to back: 0 if not grounded, 1 in a tag, 2 for a new tag."""
+    tags = reader.tags(items)
+    new = tags >= np.repeat(reader.table["attribute_rows"][items], reader.word_counts[items])
+    return (tags > 0).astype(np.int8) + new
+
+
+def _tag_counts(reader: "ItemReader") -> Array:
+    kinds, lengths = _kinds(reader, reader.items), reader.table["lengths"].ravel()
+    firsts = lengths.cumsum() - lengths
+    counts = [np.add.reduceat(kinds == kind, firsts, dtype=np.int16) for kind in (1, 2)]
+    # The query is stored with each choice; the last copy lies next to the responses.
+    return np.stack([part.reshape(-1, 2 * CHOICES)[:, CHOICES - 1 :] for part in counts], 1)
+
+
+def _example(
+    reader: "ItemReader", item: int, question: dict[str, Any], answer: int
+) -> list[list[tuple[str, str]]]:
+    def words(sentence: Sentence) -> list[str]:
+        return [
+            word if isinstance(word, str) else f"{question['objects'][word]} {word + 1}"
+            for token in sentence
+            for word in ([token] if isinstance(token, str) else token)
+        ]
+
+    query = question["tokens"] + question["answers"][answer] * (reader.task == "rationale")
+    ends = reader.table["lengths"][item].cumsum()
+    kinds = np.split(_kinds(reader, np.array([item])), ends[:-1])[CHOICES - 1 :]
+    return [
+        [(word, ("", "tag", "new")[kind]) for word, kind in zip(words(tokens), own, strict=True)]
+        for tokens, own in zip([query, *question[f"{reader.task}s"]], kinds, strict=True)
+    ]
+
+
+def _write_leaderboard(path: Path, ids: list[str], answers: Array, rationales: Array) -> None:
+    """From logits [questions, 4] and [questions, assumed answer, 4]."""
+    rows = softmax(np.concatenate([answers[:, None], rationales], 1)).reshape(len(ids), -1).tolist()
+    groups = ["answer", *(f"rationale_conditioned_on_a{a}" for a in range(CHOICES))]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["annot_id", *(f"{group}_{i}" for group in groups for i in range(CHOICES))])
+        writer.writerows([name, *row] for name, row in zip(ids, rows, strict=True))

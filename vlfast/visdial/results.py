@@ -1,0 +1,202 @@
+"""VisDial's saved scores, and the sweep between two models. It imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.errors import InputError
+from vlfast.metrics import metrics_by_round, option_ranks, round_metrics
+from vlfast.scores import (
+    EVALUATE_AGAIN,
+    SCORES,
+    Array,
+    Scores,
+    join,
+    mix,
+    require_confidence,
+    sample,
+    softmax,
+)
+from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
+from vlfast.visdial.submission import read_ranks, write_ranks
+
+SMALL_MEMBERS = "relevance", "json"
+SWEEP = "sweep.json"
+# Finer at the ends: a small share of a confident model already reorders a diffuse one's options.
+SWEEP_WEIGHTS = (0.0, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)), 0.95, 0.98, 0.99, 1.0)
+
+
+class RoundScores(Scores):
+    """`dense` is a round's row of `relevance` and `option_text`, or -1.
+
+    `option_text` points into the text's `answers`, and its `dialogs` are the sampled examples.
+    """
+
+    method, noun, logits = "visdial", "round", ("scores",)
+
+    @classmethod
+    def of(
+        cls,
+        scores: Array,
+        table: dict[str, Array],
+        relevance: Array,
+        dialog: Callable[[int], dict[str, Any]],
+    ) -> Self:
+        """`table` has the rounds' image_id, round_id, gt_index and dense flags, and `relevance`
+        the flagged rounds' rows. `dialog(round)` is that round's dialog, as a shard records it.
+        """
+        dense = np.flatnonzero(table["dense"])
+        rows = np.full(len(scores), -1, np.int32)
+        rows[dense] = np.arange(len(dense))
+        answers: dict[str, int] = {}
+        option_text = [
+            [answers.setdefault(option, len(answers)) for option in turn["options"]]
+            for item in dense.tolist()
+            for turn in dialog(item)["dialog"]
+            if turn["round_id"] == table["round_id"][item]
+        ]
+        answered = np.flatnonzero(table["gt_index"] >= 0)
+        images, firsts = np.unique(table["image_id"][answered], return_index=True)
+        examples = [dialog(item) for item in answered[firsts[sample(images.tolist())]].tolist()]
+        shape = len(dense), scores.shape[1]
+        arrays = {name: table[name] for name in ("image_id", "round_id", "gt_index")} | {
+            "scores": scores,
+            "dense": rows,
+            "relevance": np.asarray(relevance, np.float32).reshape(shape),
+            "option_text": np.array(option_text, np.int32).reshape(shape),
+        }
+        return cls(arrays, {"answers": list(answers), "dialogs": examples})
+
+    @classmethod
+    def of_split(cls, scores: Array, split: Split, items: Array) -> Self:
+        split.hold(*SMALL_MEMBERS)
+        table = {name: column[items] for name, column in split.items["rounds"].items()}
+        samples = table["sample"]
+        relevance = np.array([split.read(s, "relevance") for s in samples[table["dense"] > 0]])
+        return cls.of(scores, table, relevance, lambda item: split.read_json(samples[item]))
+
+    @classmethod
+    def of_ranks(cls, path: Path, dialogs_path: Path, dense_path: Path | None) -> Self:
+        """An EvalAI file's ranks, negated to serve as scores."""
+        dialogs = read_dialogs(dialogs_path)
+        scores = -read_ranks(path, dialogs, dialogs_path)
+        dense, relevance = np.zeros(len(scores), bool), np.empty(0, np.float32)
+        if dense_path:
+            joined = join_dense(dialogs, read_dense(dense_path))
+            dense[joined.rows], relevance = True, joined.values
+        table: dict[str, Array] = {"gt_index": dialogs.gt_index, "dense": dense}
+        table |= {"image_id": dialogs.scored_image_ids, "round_id": dialogs.scored_round_ids}
+        owners = dialogs.scored_dialogs
+        scored = cls.of(scores, table, relevance, lambda item: _record(dialogs, owners[item]))
+        return replace(scored, only_ranks=True)
+
+    def ids(self) -> list[str]:
+        columns = (self.arrays[name].tolist() for name in ("image_id", "round_id"))
+        return [f"image {image} round {number}" for image, number in zip(*columns, strict=True)]
+
+    def axes(self) -> dict[str, tuple[str | int, ...]]:
+        return {
+            "scores": ("items", "options"),
+            **dict.fromkeys(("image_id", "round_id", "gt_index", "dense"), ("items",)),
+            **dict.fromkeys(("relevance", "option_text"), ("dense", "options")),
+        }
+
+    def check(self) -> None:
+        super().check()
+        dense, options = self.arrays["relevance"].shape
+        limits = {"gt_index": options, "dense": dense, "option_text": len(self.text["answers"])}
+        for name, limit in limits.items():
+            if self.arrays[name].max(initial=-1) >= limit:
+                raise InputError(
+                    f"In {self.source}, {name} must be below {limit}. {EVALUATE_AGAIN}"
+                )
+
+    def conflicts(self, other: Self) -> NDArray[np.bool_]:
+        own, its = self.arrays, other.arrays
+        if own["scores"].shape != its["scores"].shape:
+            return np.ones(len(self), bool)
+        differ = own["gt_index"] != its["gt_index"]
+        both = (own["dense"] >= 0) & (its["dense"] >= 0)
+        one, two = (arrays["relevance"][arrays["dense"][both]] for arrays in (own, its))
+        differ[both] |= (one != two).any(1)
+        return differ
+
+    def detail(self) -> int:
+        return int((self.arrays["dense"] >= 0).sum())
+
+    def dense(self, table: str = "relevance") -> tuple[Array, Array]:
+        """The dense rounds, and their rows of `relevance` or `option_text`."""
+        items = np.flatnonzero(self.arrays["dense"] >= 0)
+        return items, self.arrays[table][self.arrays["dense"][items]]
+
+    def answered(self) -> Self:
+        known = self.arrays["gt_index"] >= 0
+        return self if known.all() else self.take(known)
+
+    def values(self) -> dict[str, NDArray[np.float64]]:
+        known, values = self.arrays["gt_index"] >= 0, {}
+        if known.any():
+            for name, some in metrics_by_round(*self.answered().labelled()).items():
+                values[name] = np.full(len(self), np.nan)
+                values[name][known] = some
+        return values
+
+    def metrics(self) -> dict[str, float]:
+        return round_metrics(*answered.labelled()) if len(answered := self.answered()) else {}
+
+    def write(self, out: Path) -> dict[str, float]:
+        self.save(out / SCORES)
+        ids = self.arrays["image_id"], self.arrays["round_id"]
+        if not self.only_ranks:  # else the user has that file
+            write_ranks(out / "ranks.json", *ids, option_ranks(self.arrays["scores"]))
+        if not (metrics := self.metrics()):
+            say(f"These rounds have no true answers. Submit {out / 'ranks.json'} to EvalAI.")
+        return metrics
+
+    def labelled(self) -> list[Array]:
+        """The arguments of `round_metrics`."""
+        dense = self.dense() if self.detail() else ()
+        return [self.arrays["scores"], self.arrays["gt_index"], *dense]
+
+
+def sweep(first: RoundScores, second: RoundScores) -> list[dict[str, float]]:
+    """The metrics of the two models' ensemble, by the second one's `weight`."""
+    require_confidence([first, second])
+    first, second = (member.answered() for member in join([first, second]))
+    if not len(first):
+        raise InputError(
+            "These rounds have no true answers to sweep on. Sweep on val, and here drop --sweep "
+            "and pass the chosen --weights."
+        )
+    ends = {0.0: first.arrays["scores"], 1.0: second.arrays["scores"]}
+    one, two = map(softmax, ends.values())
+    _, *labels = first.labelled()
+    rows = []
+    for weight in SWEEP_WEIGHTS:
+        scores = ends[weight] if weight in ends else mix([(one, 1 - weight), (two, weight)])
+        rows.append({"weight": weight} | round_metrics(scores, *labels))
+    return rows
+
+
+def _record(dialogs: Dialogs, number: int) -> dict[str, Any]:
+    """A dialog whose answers are all known."""
+    start, end = dialogs.starts[number : number + 2]
+    turns = [
+        {
+            "round_id": dialogs.round_id.item(at),
+            "question": dialogs.questions[dialogs.question[at]],
+            "answer": dialogs.answers[dialogs.answer[at]],
+        }
+        for at in range(start, end)
+    ]
+    for row in range(*dialogs.scored.searchsorted([start, end])):
+        options = [dialogs.answers[option] for option in dialogs.options[row].tolist()]
+        turns[dialogs.scored[row] - start]["options"] = options
+    image_id, caption = dialogs.image_ids.item(number), dialogs.captions[number]
+    return {"image_id": image_id, "caption": caption, "dialog": turns}
