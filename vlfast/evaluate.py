@@ -46,6 +46,9 @@ class Evaluation(Runtime):
     split: str = "val"
     long_dialogs: LongDialogs = "truncate"
     """discard leaves out long dialogs as the released code does; EvalAI needs them all."""
+    recipe: str | None = None
+    """The FILE.py of an experiment that changed the model. It is run, so it must be one you
+    trust."""
     model_config: Path | None = None
     """The ViLBERT JSON of a released file that is not of the published size."""
     text_encoder: str = DEFAULT_TEXT_ENCODER
@@ -149,7 +152,7 @@ def _checkpoints(settings: Evaluation) -> list["Checkpoint"]:
     from vlfast.models.checkpoint import load_checkpoint
 
     return [
-        load_checkpoint(path, settings.model_config, settings.text_encoder)
+        load_checkpoint(path, settings.model_config, settings.text_encoder, settings.recipe)
         for path in settings.checkpoint
     ]
 
