@@ -1,8 +1,9 @@
 """Ranks answers to single questions, from text or from tokens."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from vlfast.data.regions import Regions, region_rows
+from vlfast.data.sources import Extractor
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Precision
@@ -24,6 +26,9 @@ from vlfast.visdial.rounds import round_rules
 from vlfast.visdial.scoring import ScoringBatch
 from vlfast.visdial.settings import InputSettings
 
+if TYPE_CHECKING:
+    from vlfast.vision.extraction import SingleImages
+
 Values = Tensor | ArrayLike
 
 
@@ -35,11 +40,22 @@ class Ranked(NamedTuple):
 class Ranker:
     """A trained model, with the input settings that it was trained with."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        detector: str | Path | None = None,
+    ) -> None:
         self.model = checkpoint.scoring_model().compute_in(dtype).to(device)
         self.inputs = InputSettings.of(checkpoint.inputs)
         self._load_tokenizer = checkpoint.load_tokenizer
         self._max_rows = row_budget(self.model, dtype, training=False)
+        self._feature_source, self._detector, self._dtype = (
+            checkpoint.feature_source,
+            detector,
+            dtype,
+        )
 
     @classmethod
     def from_checkpoint(
@@ -48,11 +64,15 @@ class Ranker:
         config: str | Path | None = None,
         device: str | torch.device | None = None,
         precision: Precision = "auto",
+        detector: str | Path | None = None,
     ) -> "Ranker":
-        """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`."""
+        """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`.
+
+        `detector` says where the one that extracted its features is now, if that has moved.
+        """
         chosen = choose_device(device)
         checkpoint = load_checkpoint(Path(path), Path(config) if config else None)
-        return cls(checkpoint, chosen, compute_dtype(precision, chosen))
+        return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector)
 
     def rank(
         self,
@@ -60,12 +80,13 @@ class Ranker:
         history: Sequence[tuple[str, str]],
         question: str,
         options: Sequence[str],
-        regions: Regions | tuple[Values, Values] | None = None,
+        regions: str | Path | Regions | tuple[Values, Values] | None = None,
     ) -> list[Ranked]:
         """The options with their scores, best first. Ties keep their order.
 
         `history` is the earlier (question, answer) pairs, oldest first. A two-stream model needs
         `regions`: a detector's `Regions`, or the features and boxes that `score_tokens` takes.
+        One that was trained on features from --images also takes the path of an image.
         """
         if isinstance(options, str) or not len(options):
             raise InputError("options must be a list of at least one answer.")
@@ -80,11 +101,15 @@ class Ranker:
         rules = round_rules(self.inputs, self.model.config, tokenizer)
         (one,) = extension.build_rounds([request], **rules)
 
-        if isinstance(regions, Regions):
+        if isinstance(regions, str | Path):
+            regions = self._images.rows(Path(regions)) if self.model.config.two_stream else None
+        elif isinstance(regions, Regions):
             rows = region_rows(regions)
             regions = rows.features, rows.boxes
         if not (regions is None or (isinstance(regions, tuple | list) and len(regions) == 2)):
-            raise InputError("regions must be a vlfast.visdial.Regions, or (features, boxes).")
+            raise InputError(
+                "regions must be an image's path, a vlfast.visdial.Regions, or (features, boxes)."
+            )
         scores = self._score(one, *(regions or (None, None)))
         return [Ranked(options[i], scores[i].item()) for i in option_ranks(scores).argsort()]
 
@@ -113,6 +138,19 @@ class Ranker:
                 f"{config.max_position_embeddings} positions. Drop the oldest rounds."
             )
         return self._score(extension.Round(context, segments, options), features, boxes)
+
+    @functools.cached_property
+    def _images(self) -> "SingleImages":
+        extractor = Extractor.parse(self._feature_source)
+        if extractor is None:
+            raise InputError(
+                f"This model was trained on {self._feature_source} features, which vlfast cannot "
+                "make from an image. Give that detector's Regions, or train on shards made with "
+                "--images."
+            )
+        from vlfast.vision.extraction import SingleImages
+
+        return SingleImages(extractor, self._detector, self.model.device, self._dtype)
 
     def _score(self, one: Any, features: Values | None, boxes: Values | None) -> Tensor:
         image = self._image(features, boxes) if self.model.config.two_stream else None

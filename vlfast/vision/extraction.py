@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from vlfast.console import say
 from vlfast.data.features import Members
-from vlfast.data.journal import PerSample
+from vlfast.data.journal import Job, PerSample, digests
 from vlfast.data.regions import half_precision, region_rows
-from vlfast.data.sources import RegionFlags
+from vlfast.data.sources import Extractor, RegionFlags
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.errors import InputError
 from vlfast.vision.detector import Detections, Detector
@@ -53,6 +54,34 @@ class ExtractedFeatures:
             if isinstance(members, InputError):
                 raise members
             yield members
+
+
+class SingleImages:
+    """The rows that sharding would store for an image, for a model that was trained on them."""
+
+    def __init__(
+        self, expected: Extractor, name: str | Path | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        name = str(name or expected.detector)
+        remedy = (
+            f"The model was trained on {expected}. Give Ranker.from_checkpoint that detector's "
+            "hub name or folder as detector=."
+        )
+        try:
+            self._detector = Detector(name, device, dtype, expected.boxes, expected.shortest_edge)
+        except InputError as error:
+            raise InputError(f"{error}\n{remedy}") from None
+        if self._detector.extractor.identity != expected.identity:
+            raise InputError(f"{name} has other weights or preprocessing. {remedy}")
+        self._last: tuple[Job, Members] = {}, {}  # every round of a dialog asks for the same image
+
+    def rows(self, path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Features and boxes, with the whole-image row first."""
+        stamp, (last_stamp, members) = digests({"image": path}), self._last
+        if stamp != last_stamp:
+            members = stored_members(self._detector.detect(path), path)
+            self._last = stamp, members
+        return members["features"], members["boxes"]
 
 
 def extract(detector: Detector, paths: Sequence[Path]) -> Iterator[Members]:
