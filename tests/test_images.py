@@ -93,13 +93,13 @@ def test_images_are_found_by_id_across_folders(tmp_path):
         (two / name).write_text("something else")
     shutil.copy(paths[0], two / "1.jpg")
     (two / "deep" / "circle").symlink_to(two)
-    assert find_images([one, two, one], [4, 3, 2, 1]) == paths[::-1]
+    assert find_images([one, two, one], [4, 3, 2, 1]) == dict(enumerate(paths, 1))
 
     with pytest.raises(InputError, match=r"2 of 3 images are not in.*ids: 3, 9\."):
         find_images([one], [1, 3, 9])
     with pytest.raises(InputError, match="absent is not a folder"):
         find_images([one, tmp_path / "absent"], [1])
     COLOUR.save(two / "2.jpg")
-    assert find_images([one, two], [1]) == paths[:1]
+    assert find_images([one, two], [1]) == {1: paths[0]}
     with pytest.raises(InputError, match=r"Image 2 could be .*02\.jpg or .*/2\.jpg"):
         find_images([one, two], [2])

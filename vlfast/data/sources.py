@@ -55,7 +55,8 @@ class RegionFlags:
     features: tuple[Path, ...] = ()
     """Bottom-up TSV files, LMDB folders, H5 files, or folders of .npy or .npz files."""
     feature_source: str | None = None
-    """A name for the detector that made --features, if not visual-genome."""
+    """A name for the detector that made --features. Bottom-up TSV files and the LMDBs made from
+    them imply visual-genome; other formats need a name."""
     images: tuple[Path, ...] = ()
     """Folders of images, named by id, to extract regions from in place of --features."""
     detector: str = DEFAULT_DETECTOR
@@ -82,12 +83,12 @@ class RegionFlags:
         if self.shortest_edge is not None and self.shortest_edge < 32:
             raise InputError("--shortest-edge must be at least 32.")
 
-    def open(self, image_ids: Sequence[int]) -> "RegionSource | None":
-        """None if no flag names any regions."""
+    def open(self, image_ids: Sequence[int], skip_missing: bool = False) -> "RegionSource | None":
+        """None if no flag names any regions. `skip_missing` leaves out images that have none."""
         if self.images:
             from vlfast.vision.extraction import ExtractedFeatures
 
-            return ExtractedFeatures(self, image_ids)
+            return ExtractedFeatures(self, image_ids, skip_missing)
         if self.features:
             from vlfast.data.features import ImageFeatures
 

@@ -104,7 +104,7 @@ class Ranker:
         if isinstance(regions, str | Path):
             regions = self._images.rows(Path(regions)) if self.model.config.two_stream else None
         elif isinstance(regions, Regions):
-            rows = region_rows(regions)
+            rows = region_rows(regions, self._feature_source)
             regions = rows.features, rows.boxes
         if not (regions is None or (isinstance(regions, tuple | list) and len(regions) == 2)):
             raise InputError(

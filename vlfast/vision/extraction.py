@@ -9,28 +9,39 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from vlfast.console import say
+from vlfast.console import progress, say
 from vlfast.data.features import Members
+from vlfast.data.files import listing
 from vlfast.data.journal import Job, PerSample, digests
 from vlfast.data.regions import half_precision, region_rows
 from vlfast.data.sources import Extractor, RegionFlags
 from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
 from vlfast.vision.detector import Detections, Detector
-from vlfast.vision.images import find_images
+from vlfast.vision.images import DECODERS, find_images, load_image
 from vlfast.vision.stream import PATIENCE, detect_files
+
+START_METHOD = "spawn"  # a forked process cannot use CUDA
 
 
 class ExtractedFeatures:
     """Checks at once that every image has a file, then yields their members in order."""
 
-    def __init__(self, flags: RegionFlags, image_ids: Sequence[int]) -> None:
+    def __init__(
+        self, flags: RegionFlags, image_ids: Sequence[int], skip_missing: bool = False
+    ) -> None:
         self._flags = flags
         self._devices = [choose_device(name) for name in flags.devices or [None]]
-        self._paths = find_images(flags.images, image_ids)
-        stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)])
+        files = find_images(flags.images, image_ids, skip_missing)
         # With several devices this copy only identifies the weights.
         self._detector = _detector(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
+        if skip_missing:
+            files = _readable(files)
+            image_ids = [image_id for image_id in image_ids if image_id in files]
+        self.image_ids = image_ids
+        self._paths = [files[image_id] for image_id in image_ids]
+        stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)])
         extractor = self._detector.extractor
         self.feature_source = str(extractor)
         self.inputs: dict[str, Any] = {"detector": extractor.identity, "images": PerSample(stamps)}
@@ -48,7 +59,7 @@ class ExtractedFeatures:
             batch_size=None,
             num_workers=len(self._devices),
             collate_fn=_unchanged,
-            multiprocessing_context="spawn",
+            multiprocessing_context=START_METHOD,
             prefetch_factor=PATIENCE,
         ):
             if isinstance(members, InputError):
@@ -95,6 +106,32 @@ def stored_members(found: Detections, path: Path) -> Members:
     except InputError as error:
         raise InputError(f"The detector failed on {path}. {error}") from None
     return members | {"labels": np.append(0, found.labels).astype(np.int32)}
+
+
+def _readable(files: dict[int, Path]) -> dict[int, Path]:
+    """Without failed downloads. One that was cut short shows only when it is decoded."""
+
+    def decodes(path: Path) -> bool:
+        try:
+            load_image(path)
+        except InputError:
+            return False
+        return True
+
+    good, bad = {}, []
+    with progress("Checking images", len(files), "images") as advance:
+        verdicts = ahead(decodes, files.values(), DECODERS)
+        for (image_id, path), readable in zip(files.items(), verdicts, strict=True):
+            if readable:
+                good[image_id] = path
+            else:
+                bad.append(path)
+            advance()
+    if not good:
+        raise InputError(f"No file is a complete image: {listing(bad)}. Fetch them again.")
+    if bad:
+        say(f"Skipping {len(bad):,} files that are not complete images: {listing(bad)}.")
+    return good
 
 
 def _detector(flags: RegionFlags, name: torch.device | str) -> Detector:

@@ -17,6 +17,7 @@ from vlfast.extras import needs_extra
 with needs_extra("vision", "Reading images"):
     from PIL import Image, ImageOps
 
+DECODERS = min(os.cpu_count() or 1, 16)  # threads: decoding releases the GIL
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 DAMAGED = OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError
 
@@ -45,7 +46,9 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def find_images(folders: Sequence[Path], image_ids: Sequence[int]) -> list[Path]:
+def find_images(
+    folders: Sequence[Path], image_ids: Sequence[int], skip_missing: bool = False
+) -> dict[int, Path]:
     """Each id's file, at any depth in the folders. A file's name ends in its id."""
     found: dict[int, str] = {}
     wanted = set(image_ids)
@@ -57,14 +60,15 @@ def find_images(folders: Sequence[Path], image_ids: Sequence[int]) -> list[Path]
                     f"Image {image_id} could be {first} or {path}, which differ. Give --images "
                     "only the folders of this split, or move one of the two."
                 )
-    if missing := [image_id for image_id in image_ids if image_id not in found]:
+    missing = [image_id for image_id in image_ids if image_id not in found]
+    if missing and (not skip_missing or len(missing) == len(image_ids)):
         raise InputError(
             f"{len(missing):,} of {len(image_ids):,} images are not in {listing(folders)}, which "
             f"hold {len(found):,} images with names like 123.jpg or "
             f"COCO_train2014_000000000123.jpg. Add their folders to --images. The missing ids: "
             f"{listing(missing)}."
         )
-    return [Path(found[image_id]) for image_id in image_ids]
+    return {image_id: Path(found[image_id]) for image_id in image_ids if image_id in found}
 
 
 def _scan(folder: Path) -> Iterator[tuple[int, str]]:

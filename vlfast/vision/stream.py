@@ -1,6 +1,5 @@
 """Runs a detector over many files: threads decode, and images of one shape share a batch."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
 from vlfast.vision.detector import Detections, Detector, Prepared, Running
+from vlfast.vision.images import DECODERS
 
 PATIENCE = 1024  # images that may go by while one waits for others of its shape
 IN_FLIGHT = 2  # batches that a GPU may be behind the host
@@ -18,9 +18,8 @@ IN_FLIGHT = 2  # batches that a GPU may be behind the host
 def detect_files(detector: Detector, paths: Sequence[Path]) -> Iterator[Detections]:
     """Each file's detections in order. An unreadable file's error comes in its place."""
     batches = _Batches(detector)
-    threads = min(os.cpu_count() or 1, 16)  # decoding releases the GIL
     try:
-        for index, image in enumerate(ahead(detector.read, paths, threads)):
+        for index, image in enumerate(ahead(detector.read, paths, DECODERS)):
             batches.add(index, detector.prepare(image))
             # Few at a time, or the GPU would idle while the caller stores a backlog.
             yield from batches.ready(most=2)
