@@ -86,9 +86,11 @@ def generate(folder: Path, count: int) -> str:
 
 
 def shard(folder: Path) -> str:
+    from vlfast.data.sources import RegionFlags
     from vlfast.shard import visdial
 
-    visdial(folder / "dialogs.json", "train", folder, text_encoder=str(folder / "tokenizer"))
+    tokenizer = str(folder / "tokenizer")
+    visdial(folder / "dialogs.json", "train", folder, RegionFlags(), text_encoder=tokenizer)
     return f"{sum(path.stat().st_size for path in (folder / 'train').iterdir()) >> 20:,} MiB"
 
 
