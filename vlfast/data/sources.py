@@ -92,5 +92,5 @@ class RegionFlags:
         if self.features:
             from vlfast.data.features import ImageFeatures
 
-            return ImageFeatures(self.features, image_ids, self.feature_source)
+            return ImageFeatures(self.features, image_ids, self.feature_source, skip_missing)
         return None

@@ -65,13 +65,15 @@ class Ranker:
         device: str | torch.device | None = None,
         precision: Precision = "auto",
         detector: str | Path | None = None,
+        recipe: str | Path | None = None,
     ) -> "Ranker":
         """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`.
 
         `detector` says where the one that extracted its features is now, if that has moved.
+        `recipe` is the FILE.py of an experiment that changed the model. It is run, so trust it.
         """
         chosen = choose_device(device)
-        checkpoint = load_checkpoint(Path(path), Path(config) if config else None)
+        checkpoint = load_checkpoint(Path(path), Path(config) if config else None, recipe=recipe)
         return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector)
 
     def rank(
