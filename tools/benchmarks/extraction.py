@@ -108,9 +108,11 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         with torch.autocast(bench.device.type, bench.dtype):
             rounded = loop(paths[0])
     for member in "features", "boxes", "classes":
-        tensors = (torch.tensor(m[member][1:]).float() for m in (got, exact, rounded) if m)
+        mine, stock, *bf16 = (
+            torch.tensor(m[member][1:]).float() for m in (got, exact, rounded) if m
+        )
         # The peer rounds its resized pixels to whole grey levels.
-        require_close(member, *tensors, tolerance=1e-2)  # type: ignore[misc]
+        require_close(member, mine, stock, bf16[0] if bf16 else None, tolerance=1e-2)
 
     seconds = bench.race(
         {
