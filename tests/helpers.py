@@ -20,7 +20,9 @@ WORDS = [f"w{number}" for number in range(40)]
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 TOKENIZER = Tokenizer.from_vocabulary({word: i for i, word in enumerate(SPECIALS + WORDS)})
 OPTIONS = 12
-VISDIAL_RECIPES = [name for name in RECIPES if name.startswith("visdial")]
+# The ablations have tests of their own, on longer dialogs.
+ABLATIONS = [f"visdial_text_{name}" for name in ("zero_shot", "heads", "nsp", "inconsistency")]
+VISDIAL_RECIPES = [name for name in RECIPES if name.startswith("visdial") and name not in ABLATIONS]
 
 TINY = EncoderConfig(
     vocab_size=TOKENIZER.size,
@@ -64,7 +66,15 @@ def write_checkpoint(folder, config=TINY, source="test", deviation=0.2, seed=0, 
 
 
 def write_split(
-    data, split, count=6, seed=0, features=True, classes=True, source="test", tokenizer=TOKENIZER
+    data,
+    split,
+    count=6,
+    seed=0,
+    features=True,
+    classes=True,
+    source="test",
+    tokenizer=TOKENIZER,
+    turns=3,
 ):
     """Random ragged dialogs. Their source files go to `data / "files" / split`."""
     rng = np.random.default_rng(seed)
@@ -76,7 +86,7 @@ def write_split(
     dialogs, dense, lines = [], [], []
     for image_id in range(100, 100 + count):
         rounds = []
-        for _ in range(3):
+        for _ in range(turns):
             options = rng.permutation(len(answers))[:OPTIONS].tolist()
             true = int(rng.integers(OPTIONS))
             turn = {"question": int(rng.integers(20)), "answer_options": options}

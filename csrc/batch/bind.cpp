@@ -1,8 +1,10 @@
 #include <pybind11/stl.h>
 
+#include <array>
 #include <stdexcept>
 #include <tuple>
 
+#include "batch/corrupt.h"
 #include "batch/pack.h"
 #include "common/bindings.h"
 
@@ -18,23 +20,68 @@ void require(bool condition, const char* message) {
 // tokens, offsets, round, first option, options, answer, key
 using Request = std::tuple<Array<int32_t>, Array<int32_t>, int, int, int, int, uint64_t>;
 
+RoundRules checked(const RoundRules& rules) {
+  require(rules.max_rounds > 0 && rules.max_length > rules.max_context && rules.max_context >= 0,
+          "bad limits");
+  return rules;
+}
+
+Dialog checked(const Array<int32_t>& tokens, const Array<int32_t>& offsets) {
+  const int32_t *first = offsets.data(), *end = first + offsets.size();
+  require(first != end && *first == 0 && std::is_sorted(first, end) && end[-1] <= tokens.size(),
+          "the offsets do not describe the tokens");
+  return {tokens.data(), first};
+}
+
+Question checked(const Question& question, const Array<int32_t>& offsets, bool answered) {
+  const auto [round, first_option, options, answer, key] = question;
+  require(round >= 0 && 2 * int64_t{round} + 1 < first_option && options > 0 &&
+              int64_t{first_option} + options < offsets.size(),
+          "the round is not in the dialog");
+  require(!answered || (answer >= 0 && answer < options), "the round has no true option");
+  return question;
+}
+
 std::vector<Round> build_rounds(const std::vector<Request>& requests, int cls, int sep,
                                 int max_rounds, int max_length, int max_context, int sample,
                                 bool fit_answer) {
-  require(max_rounds > 0 && max_length > max_context && max_context >= 0, "bad limits");
-  const RoundRules rules{cls, sep, max_rounds, max_length, max_context, sample, fit_answer};
+  const RoundRules rules =
+      checked(RoundRules{cls, sep, max_rounds, max_length, max_context, sample, fit_answer});
   py::gil_scoped_release released;
   std::vector<Round> rounds;
   for (const auto& [tokens, offsets, round, first_option, options, answer, key] : requests) {
-    const int32_t *first = offsets.data(), *end = first + offsets.size();
-    require(first != end && *first == 0 && std::is_sorted(first, end) && end[-1] <= tokens.size(),
-            "the offsets do not describe the tokens");
-    require(round >= 0 && 2 * int64_t{round} + 1 < first_option && options > 0 &&
-                int64_t{first_option} + options < offsets.size(),
-            "the round is not in the dialog");
-    require(!sample || (answer >= 0 && answer < options), "the round has no true option");
-    rounds.push_back(
-        build_round({tokens.data(), first}, {round, first_option, options, answer, key}, rules));
+    const Dialog dialog = checked(tokens, offsets);
+    const Question question = checked({round, first_option, options, answer, key}, offsets, sample);
+    rounds.push_back(build_round(dialog, question, rules));
+  }
+  return rounds;
+}
+
+// tokens, offsets, the answered rounds as (round, first option, options, answer), key
+using WholeDialog =
+    std::tuple<Array<int32_t>, Array<int32_t>, std::vector<std::array<int, 4>>, uint64_t>;
+
+std::vector<Round> corrupt_dialogs(const std::vector<WholeDialog>& requests, bool jumbled,
+                                   int copies, int cls, int sep, int max_rounds, int max_length,
+                                   int max_context) {
+  const RoundRules rules =
+      checked(RoundRules{cls, sep, max_rounds, max_length, max_context, 0, false});
+  py::gil_scoped_release released;
+  std::vector<Round> rounds;
+  for (const auto& [tokens, offsets, answered, key] : requests) {
+    const Dialog dialog = checked(tokens, offsets);
+    std::vector<Question> questions;
+    for (const auto& [round, first_option, options, answer] : answered) {
+      require(options > 1 && (questions.empty() || questions.back().round < round),
+              "the rounds must ascend, and have other options");
+      questions.push_back(checked({round, first_option, options, answer, key}, offsets, true));
+    }
+    require(!questions.empty() &&
+                std::min(questions.back().round + 1, max_rounds) >= kLeastCorruptedRounds,
+            "too few rounds to corrupt");
+    for (int copy = 0; copy < copies; ++copy) {
+      rounds.push_back(corrupt_dialog(dialog, questions, jumbled, key, copy, rules));
+    }
   }
   return rounds;
 }
@@ -69,7 +116,7 @@ py::dict stream_arrays(const Stream& stream) {
 // Each piece is: round, first option, end option, first region, regions.
 py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, int>>& fields,
                      bool shared, int cls, int sep, int mask, double token_rate, double region_rate,
-                     int most_masked, int vocabulary, bool as_vilbert) {
+                     int most_masked, int vocabulary, bool as_vilbert, bool predict_words) {
   require(!as_vilbert || (vocabulary > 0 && !most_masked),
           "ViLBERT's masking needs a vocabulary, and takes no limit");
   require(most_masked == 0 || (most_masked > 0 && vocabulary > 0 && !shared),
@@ -84,7 +131,7 @@ py::dict pack_arrays(const std::vector<std::tuple<const Round*, int, int, int, i
   {
     py::gil_scoped_release released;
     out = pack(pieces, {shared, cls, sep, mask, token_rate, region_rate, most_masked, vocabulary,
-                        as_vilbert});
+                        as_vilbert, predict_words});
   }
   return py::dict(
       "text"_a = stream_arrays(out.text), "vision"_a = stream_arrays(out.vision),
@@ -108,9 +155,12 @@ const Binding binding([](py::module_& module) {
   }
   module.def("build_rounds", &build_rounds, "requests"_a, "cls"_a, "sep"_a, "max_rounds"_a,
              "max_length"_a, "max_context"_a, "sample"_a, "fit_answer"_a);
+  module.attr("LEAST_CORRUPTED_ROUNDS") = kLeastCorruptedRounds;
+  module.def("corrupt_dialogs", &corrupt_dialogs, "requests"_a, "jumbled"_a, "copies"_a, "cls"_a,
+             "sep"_a, "max_rounds"_a, "max_length"_a, "max_context"_a);
   module.def("pack_rounds", &pack_arrays, "pieces"_a, "shared"_a, "cls"_a, "sep"_a, "mask"_a,
              "token_rate"_a, "region_rate"_a, "most_masked"_a = 0, "vocabulary"_a = 0,
-             "as_vilbert"_a = false);
+             "as_vilbert"_a = false, "predict_words"_a = true);
 });
 
 }  // namespace

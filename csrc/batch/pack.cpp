@@ -49,14 +49,16 @@ class Packer {
 
   bool is_word(int token) const { return token != rules_.cls && token != rules_.sep; }
 
+  void label(int row, int value) {
+    keep(out.text, out.text.masked, row);
+    out.text.labels.push_back(value);
+  }
+
   // Hides the token at random; `scored` says whether this copy of it enters the loss.
   void add_token(int token, int segment, int position, Random* random, bool scored) {
     if (random && !rules_.most_masked && rules_.token_rate > 0 && is_word(token) &&
         random->chance(rules_.token_rate)) {
-      if (scored) {
-        keep(out.text, out.text.masked, rows());
-        out.text.labels.push_back(token);
-      }
+      if (scored && rules_.predict_words) label(rows(), token);
       token = rules_.as_vilbert ? disguise(token, *random) : rules_.mask;
     }
     out.tokens.push_back(token);
@@ -66,6 +68,7 @@ class Packer {
 
   void add_context(const Round& round, Random& random, bool scored) {
     for (int i = 0; i < size(round.context); ++i) {
+      if (!round.labels.empty()) label(rows(), round.labels[i]);
       add_token(round.context[i], round.segments[i], i, &random, scored);
     }
   }
@@ -73,6 +76,7 @@ class Packer {
   void add_option(const Round& round, int option, Random* random) {
     int position = size(round.context);
     for (int i = round.option_offsets[option]; i < round.option_offsets[option + 1]; ++i) {
+      if (!round.labels.empty()) label(rows(), round.labels[position]);
       add_token(round.option_tokens[i], kOptionSegment, position++, random, true);
     }
   }
@@ -103,8 +107,7 @@ class Packer {
       int32_t& token = out.tokens[row];
       if (!is_word(token) || random.below(left--) >= wanted) continue;
       --wanted;
-      keep(out.text, out.text.masked, row);
-      out.text.labels.push_back(token);
+      label(row, token);
       token = disguise(token, random);
     }
   }

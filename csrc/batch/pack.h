@@ -22,6 +22,7 @@ struct PackRules {
   // ViLBERT's rule: tokens are chosen at `token_rate` and then treated as by BERT. The whole-image
   // row is never chosen, and no region is forced.
   bool as_vilbert;
+  bool predict_words;  // without it, hidden tokens enter no loss
 };
 
 // A group is rows that attend together: a sequence, or in shared mode a piece.
@@ -29,7 +30,7 @@ struct Stream {
   Ints groups;          // [groups, 5]: first row, end of the common rows, end, first kept, end kept
   Ints kept;            // the rows that heads read
   Ints pooled, masked;  // positions in `kept`
-  Ints labels;          // per masked row: the original token, or the region in the table
+  Ints labels;          // per masked row: the original token, its round's label, or the region
 };
 
 struct Packed {

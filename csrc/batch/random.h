@@ -5,7 +5,7 @@
 
 namespace vlfast::batch {
 
-enum class Purpose : uint64_t { kOptions, kTokens, kRegions };
+enum class Purpose : uint64_t { kOptions, kTokens, kRegions, kCorruption };
 
 // SplitMix64.
 class Random {

@@ -39,6 +39,7 @@ struct Round {
   Ints option_offsets{0};
   Ints option_ids;  // each stored option's index in file order
   Ints slots;       // unless sampled: for each option in file order, the stored one that scores it
+  Ints labels;      // of a corrupted dialog: per token of the context and its one option, 0 or 1
   uint64_t key = 0;
 
   int options() const { return static_cast<int>(option_ids.size()); }

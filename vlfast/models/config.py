@@ -17,6 +17,7 @@ class EncoderConfig:
     num_hidden_layers: int = 12
     intermediate_size: int = 3072
     layer_norm_eps: float = 1e-12
+    inconsistency_head: bool = False
 
     two_stream: bool = True  # without it, nothing below is read
     v_feature_size: int = 2048

@@ -48,11 +48,11 @@ class WordHead(nn.Module):
         return self.bias + functional.linear(self.transform(rows), words.to(rows.dtype))
 
 
-class RegionHead(nn.Module):
-    def __init__(self, config: EncoderConfig) -> None:
+class RowClassifier(nn.Module):
+    def __init__(self, width: int, classes: int, eps: float) -> None:
         super().__init__()
-        self.transform = Transform(config.v_hidden_size, config.layer_norm_eps)
-        self.decoder = Linear(config.v_hidden_size, config.v_target_size)
+        self.transform = Transform(width, eps)
+        self.decoder = Linear(width, classes)
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.decoder(self.transform(rows)).to(self.transform.norm.weight.dtype)
@@ -94,9 +94,13 @@ class Model(nn.Module):
         self.word_head = WordHead(config)
         if config.two_stream:
             self.vision_pooler = Linear(config.v_hidden_size, pooled)
-            self.region_head = RegionHead(config)
+            self.region_head = RowClassifier(
+                config.v_hidden_size, config.v_target_size, config.layer_norm_eps
+            )
             if config.answers:
                 self.answer_head = AnswerHead(pooled, config.answers)
+        if config.inconsistency_head:
+            self.inconsistency_head = RowClassifier(config.hidden_size, 2, config.layer_norm_eps)
 
     @property
     def device(self) -> torch.device:
@@ -120,6 +124,11 @@ class Model(nn.Module):
         pooled = functional.dropout(self._fuse(pooled.relu(), vision, regions), dropout)
         answers = self.answer_head(pooled, dropout) if self.config.answers else None
         return Outputs(self.match_head(pooled), word_logits, region_logits, answers)
+
+    def inconsistency(self, inputs: Inputs) -> Tensor:
+        """Logits [masked tokens, 2], where class 1 means corrupted. No other head runs."""
+        text, _ = self.encoder(inputs, self.dropout if self.training else 0.0)
+        return self.inconsistency_head(text.index_select(0, inputs.text.layout.masked))
 
     def _fuse(self, pooled_text: Tensor, vision: Tensor, regions: RegionInputs) -> Tensor:
         images = _pool(self.vision_pooler, vision, regions.layout.pooled).relu()

@@ -32,6 +32,7 @@ class Masking:
     # ViLBERT's rule: tokens are chosen at the rate, then treated as by BERT. No region is forced,
     # and the whole-image row is the mean of the others after their zeroing.
     as_vilbert: bool = False
+    predict_words: bool = True  # without it, tokens are hidden but the word head does not run
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def pack(
             "most_masked": masking.most_masked or 0,
             "vocabulary": masking.tokenizer.size,
             "as_vilbert": masking.as_vilbert,
+            "predict_words": masking.predict_words,
         }
     packed = extension.pack_rounds(fields, shared, *specials, *rates, **bert_rule)
 

@@ -31,6 +31,9 @@ _MODULES = {
     "region_head.transform.linear": "cls.imagePredictions.transform.dense",
     "region_head.transform.norm": "cls.imagePredictions.transform.LayerNorm",
     "region_head.decoder": "cls.imagePredictions.decoder",
+    "inconsistency_head.transform.linear": "inconsistency_head.transform.dense",
+    "inconsistency_head.transform.norm": "inconsistency_head.transform.LayerNorm",
+    "inconsistency_head.decoder": "inconsistency_head.decoder",
 }
 _ONE_STREAM = {"text_pooler": "bert.pooler.dense", "match_head": "cls.seq_relationship"}
 _TWO_STREAM = {"text_pooler": "bert.t_pooler.dense", "match_head": "cls.bi_seq_relationship"}

@@ -11,6 +11,10 @@ __all__ = [
     "visdial_fast",
     "visdial_text",
     "visdial_text_fast",
+    "visdial_text_heads",
+    "visdial_text_inconsistency",
+    "visdial_text_nsp",
+    "visdial_text_zero_shot",
 ]
 
 
@@ -39,6 +43,26 @@ def visdial_text() -> VisDialRecipe:
     return replace(
         visdial_base(), images=False, batch_size=64, token_mask_rate=0.15, region_mask_rate=0.0
     )
+
+
+def visdial_text_zero_shot() -> VisDialRecipe:
+    """BERT's next-sentence head, validated untouched."""
+    return replace(visdial_text(), max_steps=0)
+
+
+def visdial_text_heads() -> VisDialRecipe:
+    """The language-only model with only its heads trained."""
+    return replace(visdial_text(), heads_only=True)
+
+
+def visdial_text_nsp() -> VisDialRecipe:
+    """The language-only model without the masked-word loss."""
+    return replace(visdial_text(), word_weight=0.0)
+
+
+def visdial_text_inconsistency() -> VisDialRecipe:
+    """The language-only model, with half of each batch spent on finding replaced answers."""
+    return replace(visdial_text(), inconsistency="random")
 
 
 def visdial_dense() -> VisDialRecipe:

@@ -1,7 +1,8 @@
 """The demo's world: questions that take the regions and the history together to answer.
 
 An image holds an animal and a vehicle. Round 1 picks one of the two, and round 2 asks what kind
-it is. Guessing gives an NDCG of 0.1, the history alone 0.2, and the regions alone 0.5.
+it is. Guessing gives an NDCG of 0.1, the history alone 0.2, and the regions alone 0.5. For
+the inconsistency loss, a long dialog repeats the two rounds, so that its answers must agree.
 """
 
 import base64
@@ -30,18 +31,19 @@ CAPTION = "photo"
 QUESTIONS = ["pick something", "what kind"]
 DIALOGS = {"train": 1000, "val": 100}
 FEATURE_SOURCE = "demo"
+REPEATS = 4  # of the two rounds, in a long dialog
 
 WIDTH = 64
 DEVIATION = 0.1  # about 1 / sqrt(WIDTH); BERT's 0.02 starts so narrow a model too slowly
 
 
-def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
+def write_demo(folder: Path, seed: int, long: bool = False) -> tuple[Path, Path]:
     """Returns the folder of the world's shards, and a tiny checkpoint of random weights."""
     data, tokenizer = folder / "data", demo_tokenizer()
     for split in DIALOGS:
         if not Split.exists(data, split):
             with TemporaryDirectory() as scratch:
-                dialogs, dense, features = write_world(Path(scratch), split)
+                dialogs, dense, features = write_world(Path(scratch), split, long)
                 shard_visdial(dialogs, data, split, tokenizer, dense, [features], FEATURE_SOURCE)
     return data, write_untrained(folder, seed)
 
@@ -81,23 +83,26 @@ def write_untrained(folder: Path, seed: int) -> Path:
     return untrained
 
 
-def write_world(folder: Path, split: str) -> tuple[Path, Path, Path]:
+def write_world(folder: Path, split: str, long: bool = False) -> tuple[Path, Path, Path]:
     """Writes a split as users have theirs: dialogs, dense relevance and a feature TSV."""
     place = list(DIALOGS).index(split)
     rng = np.random.default_rng(place)
     dialogs, dense, lines = [], [], []
     for image_id in range(place * 10**6, place * 10**6 + DIALOGS[split]):
         objects = [OBJECTS.index(rng.choice(names)) for names in KINDS.values()]
-        picked = int(rng.integers(len(KINDS)))
-        options = rng.permutation(len(OPTIONS))
-        right = options // len(ENDINGS) == objects[picked]
-        true = int(rng.choice(options[right]))
-        rounds = [
-            {"question": 0, "answer": len(OPTIONS) + picked},
-            {"question": 1, "answer": true, "answer_options": options.tolist()},
-        ]
+        rounds = []
+        for _ in range(REPEATS if long else 1):
+            picked = int(rng.integers(len(KINDS)))
+            options = rng.permutation(len(OPTIONS))
+            right = options // len(ENDINGS) == objects[picked]
+            true = int(rng.choice(options[right]))
+            rounds += [
+                {"question": 0, "answer": len(OPTIONS) + picked},
+                {"question": 1, "answer": true, "answer_options": options.tolist()},
+            ]
         dialogs.append({"image_id": image_id, "caption": CAPTION, "dialog": rounds})
-        dense.append({"image_id": image_id, "round_id": 2, "relevance": (1.0 * right).tolist()})
+        relevance = (1.0 * right).tolist()
+        dense.append({"image_id": image_id, "round_id": len(rounds), "relevance": relevance})
         lines.append(feature_line(image_id, objects, rng))
 
     content = {"data": {"questions": QUESTIONS, "answers": [*OPTIONS, *KINDS], "dialogs": dialogs}}

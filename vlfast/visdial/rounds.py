@@ -98,10 +98,7 @@ class RoundReader:
         """Without `sampling`, every distinct option in file order."""
         names = "sample", "round", "first_option", "gt_index"
         samples, *columns = (self.table[name][items].tolist() for name in names)
-        read = self.split.read
-        dialogs = {
-            sample: (read(sample, "tokens"), read(sample, "offsets")) for sample in set(samples)
-        }
+        dialogs = {sample: self._dialog(sample) for sample in set(samples)}
         first_key = epoch_key(sampling.seed, epoch) if sampling else 0
         requests = [
             (*dialogs[sample], position, first, self.options, answer, first_key ^ item)
@@ -115,10 +112,35 @@ class RoundReader:
         images = {sample: self._image(sample, classes) for sample in dialogs}
         return [Example(one, images[sample]) for one, sample in zip(rounds, samples, strict=True)]
 
+    def read_corrupted(
+        self, items: Indices, jumbled: bool, copies: int, seed: int, epoch: int
+    ) -> list[Example]:
+        """For each item, `copies` corruptions of its dialog, which must have enough rounds."""
+        table, first_key = self.table, epoch_key(seed, epoch)
+        samples = table["sample"][items]
+        starts, ends = (table["sample"].searchsorted(samples, side) for side in ("left", "right"))
+        requests = []
+        for item, sample, start, end in zip(items, samples.tolist(), starts, ends, strict=True):
+            columns = (table[n][start:end].tolist() for n in ("round", "first_option", "gt_index"))
+            answered = [
+                (position, first, self.options, answer)
+                for position, first, answer in zip(*columns, strict=True)
+                if answer >= 0
+            ]
+            requests.append((*self._dialog(sample), answered, first_key ^ int(item)))
+        rules = round_rules(self.inputs, self.config, self.tokenizer)
+        del rules["sample"], rules["fit_answer"]
+        rounds = extension.corrupt_dialogs(requests, jumbled, copies, **rules)
+        images = [self._image(sample, False) for sample in samples.tolist()]
+        return [Example(one, images[number // copies]) for number, one in enumerate(rounds)]
+
     def relevance(self, items: Indices) -> NDArray[np.float32]:
         """[items, options] for dense rounds, in file order."""
         rows = [self.split.read(sample, "relevance") for sample in self.table["sample"][items]]
         return np.array(rows, np.float32).reshape(len(items), self.options)
+
+    def _dialog(self, sample: int) -> tuple[Indices, Indices]:
+        return self.split.read(sample, "tokens"), self.split.read(sample, "offsets")
 
     def _image(self, sample: int, classes: bool) -> Image | None:
         if not self.config.two_stream:

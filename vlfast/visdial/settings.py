@@ -82,10 +82,18 @@ class VisDialRecipe(Training):
     """What the dense loss reads: the class-0 logit, as released, or the ranking score z0 - z1."""
     token_mask_rate: float = 0.0
     word_weight: float = 1.0
-    """The weight of the masked-word loss."""
+    """The weight of the masked-word loss. At 0, tokens are still masked."""
     region_mask_rate: float = 0.0
     region_weight: float = 1.0
     """The weight of the masked-region loss."""
+    inconsistency: Literal["random", "jumbled"] | None = None
+    """Adds the loss of finding corrupted tokens. random replaces three answers of a dialog with
+    other options, and jumbled reorders three neighbouring answers."""
+    corrupt: Literal["half", "alternate"] = "half"
+    """What goes to that loss instead of the others: half of each batch, or every second batch."""
+    inconsistency_weight: float = 1.0
+    heads_only: bool = False
+    """Freezes the encoder and the poolers, and with them the word head's tied matrix."""
     dropout: float = 0.1
     image_lr: float | None = None
     """The peak rate outside BERT's embeddings, layers and word head. None is --lr."""
@@ -97,7 +105,7 @@ class VisDialRecipe(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_range(self, 0, math.inf, "history_rounds", "image_lr")
+        require_range(self, 0, math.inf, "history_rounds", "image_lr", "inconsistency_weight")
         require_range(self, 0, math.inf, "nsp_weight", "word_weight", "region_weight")
         require_range(self, 1, math.inf, "max_regions", "val_dialogs")
         require_range(self, 2, math.inf, "options")
@@ -106,6 +114,8 @@ class VisDialRecipe(Training):
         require_range(self, 0, 0.99, "dropout")
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
+        if self.corrupt != "half" and not self.inconsistency:
+            raise InputError("--corrupt needs --inconsistency random or jumbled.")
 
     def loss(self, rounds: "Rounds") -> "Tensor":
         """The objective, as one value a round. An experiment may override it."""
@@ -149,7 +159,7 @@ class VisDialRecipe(Training):
     def with_demo(self, folder: Path) -> Self:
         from vlfast.visdial.demo import write_demo
 
-        data, untrained = write_demo(folder, self.seed)
+        data, untrained = write_demo(folder, self.seed, long=self.inconsistency is not None)
         return replace(self, data=data, init=self.init or untrained)
 
     def earlier_stage(self) -> str | None:

@@ -23,6 +23,8 @@ def starting_checkpoint(recipe: VisDialRecipe, split: Split) -> Checkpoint:
     if recipe.adapt:
         start = adapt(start, split)
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on it.")
+    config = replace(start.config, inconsistency_head=recipe.inconsistency is not None)
+    start = replace(start, config=config)
     if start.change and (start.config, [*start.weights]) != (loaded.config, [*loaded.weights]):
         raise InputError(
             f"{start.source} holds a changed model, which loads only as a whole. Keep its streams, "

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from vlfast.models.provenance import require_match
 from vlfast.models.released import released_keys
 from vlfast.models.splitting import row_budget, split_rounds
 from vlfast.models.training import decays, starting_model
+from vlfast.visdial import corruption
+from vlfast.visdial.corruption import CorruptedBatch, Corruption
 from vlfast.visdial.losses import Rounds, nsp_loss
 from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
 from vlfast.visdial.scoring import measure, score_rounds
@@ -68,7 +71,12 @@ class VisDialTask:
         if region_rate and not split.manifest.classes:
             say(f"{split.folder} has no class distributions: training omits the region loss.")
             region_rate = 0.0
-        self.masking = Masking(start.tokenizer, recipe.token_mask_rate, region_rate)
+        self.masking = Masking(
+            start.tokenizer,
+            recipe.token_mask_rate,
+            region_rate,
+            predict_words=recipe.word_weight > 0,
+        )
         self.sampling = Sampling(
             options=min(recipe.options or self.reader.options, self.reader.options),
             seed=recipe.seed,
@@ -78,10 +86,22 @@ class VisDialTask:
 
         # What the log calls the recipe's `loss`.
         self.objective: str = "own" if overrides(recipe, "loss") else recipe.objective
-        self._nsp_beside = recipe.nsp_weight > 0 and recipe.objective != "nsp"
+        besides = {
+            "nsp": recipe.nsp_weight and recipe.objective != "nsp",
+            "words": recipe.token_mask_rate and recipe.word_weight,
+            "regions": region_rate,
+            corruption.LOSS: recipe.inconsistency,
+        }
+        self._besides = [name for name, trained in besides.items() if trained]
+        self.corruption = None
+        if recipe.inconsistency:
+            self.corruption = Corruption(recipe, self.reader, self.items, self.item_shards)
 
         model = starting_model(start, recipe.seed, recipe.dropout)
         names = {parameter: name for name, parameter in model.named_parameters()}
+        if recipe.heads_only:
+            for parameter, name in names.items():
+                parameter.requires_grad_(name.partition(".")[0].endswith("_head"))
         recipe.change_model(model)
         if start.change:
             start.change.restore(model)
@@ -113,10 +133,22 @@ class VisDialTask:
     def sizes(self, items: Indices) -> Indices:
         return self.reader.most_rows(self.items[items], self.sampling.options)
 
-    def passes(
-        self, epoch: int, items: Indices, shares: Sequence[Indices] = ()
-    ) -> list[Pass[RoundBatch]]:
-        items = self.items[items]
+    def passes(self, epoch: int, items: Indices, shares: Sequence[Indices] = ()) -> list[Pass[Any]]:
+        """Of RoundBatch and CorruptedBatch. Each counts every loss, if only as 0."""
+        passes: list[Pass[Any]] = []
+        if self.corruption:
+            chosen = self.corruption.chosen(epoch)[items]
+            copies = 1 if self.inputs.shared else self.sampling.options  # a clean round's sequences
+            passes += self.corruption.passes(
+                epoch, items[chosen], copies, self.max_rows, self.graphed
+            )
+            items = items[~chosen]
+        if len(items):
+            passes += self._clean_passes(epoch, self.items[items])
+        zeros = dict.fromkeys([self.objective, *self._besides], 0)
+        return [replace(part, counts=zeros | part.counts) for part in passes]
+
+    def _clean_passes(self, epoch: int, items: Indices) -> list[Pass[RoundBatch]]:
         examples = self.reader.read(items, self.sampling, epoch)
         relevance = None
         if self.recipe.objective == "dense":
@@ -136,15 +168,25 @@ class VisDialTask:
         if self.objective == "dense" and recipe.dense_target == "normalised":
             assert relevance is not None
             counts["dense"] = int(relevance.any(1).sum())
-        if self._nsp_beside:
+        if "nsp" in self._besides:
             counts["nsp"] = rounds
-        if self.masking.token_rate:
+        if "words" in self._besides:
             counts["words"] = sum(chunk.masked_words for chunk in chunks)
-        if self.masking.region_rate:
+        if "regions" in self._besides:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
         return Pass(RoundBatch(chunks, relevance), counts, self.graphed)
 
-    def losses(self, batch: RoundBatch) -> dict[str, Tensor]:
+    def losses(self, batch: RoundBatch | CorruptedBatch) -> dict[str, Tensor]:
+        if isinstance(batch, RoundBatch):
+            sums = self._clean_losses(batch)
+        else:
+            loss = divergence(self.model.inconsistency(batch.inputs), batch.targets)
+            sums = {corruption.LOSS: self.recipe.inconsistency_weight * loss}
+        for name in {self.objective, *self._besides} - sums.keys():
+            sums[name] = next(iter(sums.values())).new_zeros(())
+        return sums
+
+    def _clean_losses(self, batch: RoundBatch) -> dict[str, Tensor]:
         recipe = self.recipe
         if len(batch.chunks) == 1:
             outputs = [self._forward(chunk, chunk.word_labels) for chunk in batch.chunks]
@@ -165,11 +207,11 @@ class VisDialTask:
                 "a tensor of one value a round: vlfast takes the mean, over all passes and GPUs."
             )
         sums = {self.objective: each.sum()}
-        if self._nsp_beside:
+        if "nsp" in self._besides:
             sums["nsp"] = recipe.nsp_weight * nsp_loss(logits).sum()
-        if self.masking.token_rate:
+        if "words" in self._besides:
             sums["words"] = recipe.word_weight * torch.stack(words).sum()
-        if self.masking.region_rate:
+        if "regions" in self._besides:
             sums["regions"] = recipe.region_weight * torch.stack(regions).sum()
         return sums
 
@@ -177,7 +219,7 @@ class VisDialTask:
         """The match logits, and the summed word and region losses."""
         out = self.model(chunk.inputs)
         words = regions = out.match.new_zeros(())
-        if out.words is not None and self.recipe.word_weight:
+        if out.words is not None:
             words = word_loss(out.words, word_labels)
         if out.regions is not None and self.recipe.region_weight:
             assert chunk.region_targets is not None
