@@ -8,10 +8,15 @@ from pathlib import Path
 import processes
 import pytest
 import torch
-from helpers import OPTIONS, gradients, read_log, updates
+import vcr_helpers
+from helpers import OPTIONS, gradients, read_log, updates, write_checkpoint
 from safetensors.torch import load_file
+from test_fused_model import Rerun, sized
 
+from vlfast import evaluate
 from vlfast.arguments import parse_recipe
+from vlfast.engine.experiment import load_recipe
+from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.model import Model
@@ -145,9 +150,21 @@ def mine():
     torch.testing.assert_close(own, 2 * plain.losses(part.batch)["softmax"])
 
 
-def test_a_changed_model_resumes_and_reloads(flags, tiny, tmp_path, monkeypatch, capsys):
+def test_the_listwise_loss_runs_in_graphs(kernel_device, flags, tmp_path, monkeypatch):
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr("vlfast.engine.graphs.Recorder", Rerun)
+    init = write_checkpoint(tmp_path, replace(sized(64), two_stream=False), deviation=0.08)
+    more = "--init", init, "--device", kernel_device, "--precision", "bf16", "--dropout", 0
+    trainer = updates(parse_recipe(flags(LISTWISE, tmp_path, *more, "--batch-size", 1))[1])
+    eager, replayed = (gradients(trainer)[1]["match_head.weight"] for _ in range(2))
+    assert len(trainer._graphs) == 1
+    assert eager.any()
+    torch.testing.assert_close(replayed, eager)
+
+
+def test_a_changed_model_resumes_and_reloads(flags, shards, tiny, tmp_path, monkeypatch, capsys):
     name, whole, parts = write(tmp_path, WRAPPED), tmp_path / "whole", tmp_path / "parts"
-    launch(flags(name, whole, "--factor", 3))
+    metrics = launch(flags(name, whole, "--factor", 3))
     launch(flags(name, parts, "--factor", 3, "--max-steps", 2))
     with pytest.raises(InputError, match=r"factor was 3\.0 and is now 1\.0"):
         launch(flags(name, parts))
@@ -163,6 +180,9 @@ def test_a_changed_model_resumes_and_reloads(flags, tiny, tmp_path, monkeypatch,
     model = load_checkpoint(whole / "last", recipe="mine.py").scoring_model()
     assert model.match_head[1].factor == 3
     torch.testing.assert_close(model.state_dict(), after, rtol=0, atol=0)
+    given = {"data": shards, "out": tmp_path / "scores", "recipe": name, "device": "cpu"}
+    assert evaluate.run(evaluate.Evaluation(checkpoint=(whole,), **given)) == pytest.approx(metrics)
+    assert Ranker.from_checkpoint(whole, recipe="mine.py").model.match_head[1].factor == 3
     assert "differs" not in capsys.readouterr().err
 
     launch(flags("mine.py:dense", tmp_path / "dense", "--init", whole / "last", "--max-steps", 0))
@@ -215,6 +235,22 @@ def test_two_ranks_train_what_one_does(flags, tmp_path):
     processes.succeed(2, tmp_path, processes.command, "train", arguments)
     one, two = ([r["loss"] for r in read_log(tmp_path / run)] for run in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-4)
+
+
+def test_a_vcr_recipe_has_its_own_loss(tmp_path):
+    code = """
+class Twice(type(recipes.tabvcr_answer())):
+    def loss(self, logits, labels):
+        return 2 * super().loss(logits, labels)
+
+def mine():
+    return Twice(**vars(recipes.tabvcr_answer()))
+"""
+    data = vcr_helpers.World("train").write(tmp_path / "data")
+    plain = vcr_helpers.recipe("tabvcr_answer", data)
+    own = type(load_recipe(write(tmp_path, code)))(**vars(plain))
+    once, twice = (gradients(Updates(r.task(None), r))[0] for r in (plain, own))
+    torch.testing.assert_close(twice, 2 * once)
 
 
 def test_a_file_may_only_change_settings(flags, tmp_path, monkeypatch):

@@ -24,11 +24,14 @@ from vlfast.models.provenance import require_match
 from vlfast.models.released import released_keys
 from vlfast.models.splitting import row_budget, split_rounds
 from vlfast.models.training import decays, starting_model
+from vlfast.ops.dispatch import use_kernel
 from vlfast.visdial import corruption
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
+from vlfast.visdial.evaluation import validation
 from vlfast.visdial.losses import Rounds, nsp_loss
+from vlfast.visdial.results import SMALL_MEMBERS
 from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
-from vlfast.visdial.scoring import measure, score_rounds
+from vlfast.visdial.scoring import score_rounds
 from vlfast.visdial.settings import InputSettings, VisDialRecipe
 from vlfast.visdial.start import resumed_checkpoint, starting_checkpoint
 
@@ -62,7 +65,7 @@ class VisDialTask:
         if validates(recipe):
             val = open_split(recipe.data, recipe.val_split)
             require_match(start, val)
-            val.hold("relevance")
+            val.hold(*SMALL_MEMBERS)
             reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
             self._validation = reader, self._validation_items(reader)
             self.fingerprint += val.manifest.fingerprint
@@ -115,6 +118,8 @@ class VisDialTask:
         # A split round runs eagerly, which would need its memory again beside the graphs' pool.
         whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
         self.graphed = bool(whole) and capturable(recipe) and self.model.capturable(dtype)
+        if self.graphed and (recipe.inconsistency or recipe.heads_only):
+            self.graphed = use_kernel("ablation_graphs", torch.empty(0, device=device))
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()
@@ -231,7 +236,7 @@ class VisDialTask:
             return None
         reader, items = self._validation
         scores = score_rounds(self.model, reader, items, self.max_rows, self.recipe.workers)
-        return measure(scores, reader, items)
+        return validation(scores, reader, items)
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         save_checkpoint(self._description, weights, folder)
