@@ -1,4 +1,4 @@
-"""Users' JSON files, and the image ids in them."""
+"""Users' JSON and text files, and the image ids in them."""
 
 import codecs
 import gzip
@@ -31,8 +31,28 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line with its number from 1, trimmed. The file is gzipped if its name ends in .gz."""
     with _opened(path) as file:
-        for number, line in enumerate(file, 1):
+        # Some spreadsheets end lines with CR alone, and csv on Windows with CR CR LF.
+        lines = (line for chunk in file for line in chunk.rstrip(b"\r\n").split(b"\r"))
+        for number, line in enumerate(lines, 1):
             yield number, line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def read_entries(path: Path) -> list[str]:
+    """A vocabulary, whose line k, from 0, is entry k."""
+    entries = []
+    for number, line in read_lines(path):
+        try:
+            entries.append(line.decode())
+        except UnicodeDecodeError:
+            raise InputError(f"{path}, line {number} is not UTF-8. Save it as that.") from None
+    while entries and not entries[-1]:
+        entries.pop()
+    if "" in entries:
+        raise InputError(
+            f"{path}, line {entries.index('') + 1} is blank. Entry k is line k, so a blank line "
+            "would shift the entries after it. Remove it, or name that entry."
+        )
+    return entries
 
 
 def read_json_lines(path: Path, schema: Any, expected: str) -> Iterator[tuple[int, Any]]:
@@ -57,8 +77,9 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
 
 
 def decode_json(content: bytes, schema: Any, where: str, expected: str) -> Any:
+    content = content.removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=schema, strict=False)
+        return msgspec.json.decode(content, type=schema, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{where}: {error}. {expected}".rstrip()) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

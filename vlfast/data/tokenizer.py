@@ -13,7 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from vlfast.data.files import read_json
+from vlfast.data.files import read_entries, read_json
 from vlfast.errors import InputError
 
 BERT_SPECIALS = {
@@ -57,9 +57,9 @@ class Tokenizer:
             specials[role] = token["content"] if isinstance(token, dict) else token
 
         if (file_path := folder / "tokenizer.json").is_file():
-            backend = _parse(tokenizers.Tokenizer.from_file, file_path)
+            backend = _parse(file_path)
         elif (file_path := folder / "vocab.txt").is_file():
-            vocabulary = _parse(models.WordPiece.read_file, file_path)
+            vocabulary = {piece: number for number, piece in enumerate(read_entries(file_path))}
             cased = "The" in vocabulary or "A" in vocabulary
             backend = _word_piece(vocabulary, name, specials, lowercase=not cased)
         else:
@@ -127,9 +127,9 @@ def _word_piece(
     return backend
 
 
-def _parse(reader: Any, path: Path) -> Any:
+def _parse(path: Path) -> tokenizers.Tokenizer:
     try:
-        return reader(str(path))
+        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is damaged ({error}). Fetch or save it again.") from None
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
@@ -25,10 +25,14 @@ NewTags = Mapping[int, Sequence[int]]  # of one sentence: token position -> a la
 
 _Choices = Annotated[list[Sentence], msgspec.Meta(min_length=CHOICES, max_length=CHOICES)]
 _Label = Annotated[int, msgspec.Meta(ge=0, lt=CHOICES)]
+if TYPE_CHECKING:
+    _Name = str
+else:
+    _Name = int | str  # in a file; `read_questions` makes it text
 
 
 class Question(msgspec.Struct, gc=False):
-    annot_id: str
+    annot_id: _Name
     img_id: int | str
     objects: list[str]
     question: Sentence
@@ -57,6 +61,7 @@ def read_questions(path: Path) -> list[Question]:
     lines: dict[str, int] = {}  # by annot_id
     firsts: dict[int, Question] = {}  # by image
     for line, question in read_json_lines(path, Question, LAYOUT):
+        question.annot_id = str(question.annot_id).strip()
         question.objects = [name.strip().lower() for name in question.objects]  # as in COCO
         try:
             _check(question)
@@ -105,8 +110,13 @@ def _check_labels(question: Question, first: Question) -> None:
         )
 
 
+def _split_name(question: Question) -> str:
+    """What comes before the number in `img_id`, so that 7, "7" and "007" are one image."""
+    return str(question.img_id).strip().removesuffix(".0").rstrip("0123456789")
+
+
 def _check_same_image(question: Question, first: Question) -> None:
-    if question.img_id != first.img_id:
+    if _split_name(question) != _split_name(first):
         raise InputError(
             f"Its image {question.img_id} has the same number as {first.img_id}, and features "
             "are found by that number alone. Shard each split's questions separately."
