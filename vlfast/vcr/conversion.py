@@ -38,7 +38,14 @@ def shard_vcr(given: VcrInputs) -> None:
                 new_tags = read_released_tags(
                     given.tag_pickles, questions, features.counts, detections
                 )
+        extracted = None
+        if given.images:
+            from vlfast.vcr.cnn.conversion import FromImages  # needs the vision extra
+
+            extracted = FromImages(given, questions)
         tokenizer, embeddings = _text_sources(given, questions, files)
+        if extracted:
+            labels, images = extracted.labels(), extracted.images(files)
         if labels:
             new_tags = tag_questions(questions, labels, given.relaxed_matching)
         manifest = add_questions(
@@ -52,6 +59,7 @@ def shard_vcr(given: VcrInputs) -> None:
             given.distinct_names,
             given.relaxed_matching,
         )
+    given.detections_journal.unlink(missing_ok=True)
     say(f"Wrote {given.out / given.split}: {_describe(manifest)}.")
     if given.split == "test" and questions[0].answer_label is not None:
         say(
@@ -64,6 +72,7 @@ def _deciding(given: VcrInputs) -> dict[str, Any]:
     """The flags that decide the shards. `add_questions` adds what the rest amount to."""
     others = {"split", "out", "overwrite", "device", "feature_source"}  # in no shard
     others |= {"bert", "text_encoder", "tag_pickles"}  # these count by content
+    others |= {"images", "resnet_weights", "detector"}  # and so do these
     values = vars(given) | {"detections": given.detections and locate(given.detections)}
     return {flag(name): value for name, value in values.items() if name not in others}
 
@@ -92,6 +101,8 @@ def _describe(manifest: Manifest) -> str:
     if manifest.items["rationale"] > questions:
         parts.append("no labels, rationales under all four answers")
     parts.append(f"{width}-wide features" if width else "no features")
+    if "jpeg" in manifest.members:
+        parts.append("the images")
     if embeddings := manifest.members.get("answer_embeddings"):
         parts.append(f"{embeddings.row_shape[0]}-wide embeddings")
     else:

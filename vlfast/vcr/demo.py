@@ -35,9 +35,9 @@ Sight = Callable[[NDArray[np.integer]], Images]  # from [image, object, (colour,
 def write_demo(folder: Path, see: Sight | None = None, sizes: Mapping[str, int] = IMAGES) -> Path:
     """Returns the folder of the world's shards. Without `see`, features state the looks."""
     data = folder / "data"
-    for split in IMAGES:
+    for split, size in sizes.items():
         if not Split.exists(data, split):
-            _write_split(data, split, sizes[split], see)
+            _write_split(data, split, size, see)
     return data
 
 

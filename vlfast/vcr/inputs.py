@@ -1,23 +1,32 @@
 """The flags of `python -m vlfast.shard vcr`. Each field is one, and its docstring is the help."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
+from vlfast.data.sources import DEFAULT_DETECTOR
 from vlfast.errors import InputError
+from vlfast.vcr.cnn.config import DEFAULT_RESNET
 
-NEEDS = {
+NEEDS = {  # of several, any one will do
     "new_tag_features": "attribute_features",
     "feature_source": "attribute_features",
     "detections": "new_tag_features",
     "tag_pickles": "new_tag_features",
     "object_vocab": "detections",
     "average_detections": "detections",
-    "relaxed_matching": "object_vocab",
+    "relaxed_matching": "object_vocab images",
     "answer_embeddings": "rationale_embeddings",
     "rationale_embeddings": "answer_embeddings",
-    "device": "bert",
+    "device": "bert images",
+    **dict.fromkeys(["resnet_weights", "store_images", "no_new_tags"], "images"),
+    **dict.fromkeys(["detector", "min_score"], "images"),
 }
 EXCLUDES = {
+    ("images", "attribute_features"): "each supplies the features",
+    **{
+        ("no_new_tags", name): "that is for finding new tags"
+        for name in ("detector", "min_score", "relaxed_matching")
+    },
     ("bert", "answer_embeddings"): "each supplies the embeddings",
     ("bert", "text_encoder"): "the BERT brings its own tokenizer",
     ("tag_pickles", "object_vocab"): "the pickles hold the tags that the vocabulary is for finding",
@@ -33,6 +42,20 @@ class VcrInputs:
     """The name to store it under. Training reads train and val."""
     out: Path
     """The data set's folder, which gets one subfolder a split."""
+    images: Path | None = None
+    """The folder vcr1images, with each image's JSON file: computes features and new tags from
+    the images, in place of the released files."""
+    resnet_weights: str = DEFAULT_RESNET
+    """The frozen ResNet-50 or ResNet-101 for --images: a timm model on the Hugging Face hub, its
+    folder, or torchvision's file."""
+    store_images: bool = False
+    """Also stores the resized images, boxes and masks, for the variants that train layer4."""
+    detector: str = DEFAULT_DETECTOR
+    """The Hugging Face model, or the folder, that finds what new tags point to in --images."""
+    min_score: float = 0.5
+    """The confidence that a detection needs."""
+    no_new_tags: bool = False
+    """Skips the detector. Base, Finetune and R2C read no new tags."""
     attribute_features: Path | None = None
     """attribute_features_SPLIT.h5: the whole image and VCR's objects."""
     new_tag_features: Path | None = None
@@ -47,7 +70,7 @@ class VcrInputs:
     """Computes the embeddings with this run of vcr_bert, or Hugging Face model or folder. With
     no embeddings at all, the split serves vcr_bert alone."""
     device: str | None = None
-    """Where --bert runs: cpu, cuda or cuda:N. By default a GPU if there is one."""
+    """Where --bert and --images run: cpu, cuda or cuda:N. By default a GPU if there is one."""
     answer_embeddings: Path | None = None
     """bert_da_answer_SPLIT.h5, in place of --bert."""
     rationale_embeddings: Path | None = None
@@ -67,10 +90,11 @@ class VcrInputs:
     """Replace the split if it exists, once the new one is complete."""
 
     def __post_init__(self) -> None:
-        given = {name for name, value in vars(self).items() if value}
+        given = {field.name for field in fields(self) if getattr(self, field.name) != field.default}
         for name, needed in NEEDS.items():
-            if name in given and needed not in given:
-                raise InputError(f"{flag(name)} needs {flag(needed)}. Give both or neither.")
+            if name in given and given.isdisjoint(needed.split()):
+                flags = " or ".join(map(flag, needed.split()))
+                raise InputError(f"{flag(name)} needs {flags}. Give both or neither.")
         for (one, other), reason in EXCLUDES.items():
             if {one, other} <= given:
                 raise InputError(f"Give {flag(one)} or {flag(other)}, not both: {reason}.")
@@ -79,6 +103,13 @@ class VcrInputs:
                 "--new-tag-features needs the tags that point to them. Give --detections and "
                 "--object-vocab to find them, or --tag-pickles."
             )
+        if not 0 <= self.min_score <= 1:
+            raise InputError(f"--min-score must be between 0 and 1, not {self.min_score}.")
+
+    @property
+    def detections_journal(self) -> Path:
+        """Holds the detections until the split is complete."""
+        return self.out / f".{self.split}.detections"
 
 
 def flag(name: str) -> str:

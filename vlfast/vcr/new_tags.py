@@ -61,6 +61,19 @@ def tag_questions(
     return found
 
 
+def images_that_could_match(
+    questions: Sequence[Question], labels: Sequence[str], relaxed: bool = False
+) -> set[int]:
+    """No other image can get a new tag, whichever of these labels it shows."""
+    matcher = _matcher(relaxed)
+    matches = functools.cache(lambda word: bool(matcher.match([(0, word)], labels)))
+    return {
+        question.image
+        for question in questions
+        if any(isinstance(t, str) and matches(t) for s in question.sentences for t in s)
+    }
+
+
 def tagger_input(sentence: Sequence[Token], objects: Sequence[str]) -> tuple[list[str], list[int]]:
     """The sentence with its tags spelt out, and where each of its tokens starts in that."""
     words: list[str] = []

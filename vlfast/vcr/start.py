@@ -17,16 +17,9 @@ R2C_MLP_WIDTH = 1024
 
 def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
     """`--init` as the recipe describes it, or else a description with no weights."""
-    names = "head", "shared_encoder", "downsample", "class_predictor", *SIZES
-    asked: dict[str, Any] = {n: value for n in names if (value := getattr(recipe, n)) is not None}
     _require_resnet(recipe, split)
     if recipe.init is None:
-        config = replace(
-            Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config(),
-            cnn=recipe.cnn,
-            **asked,
-        )
-        blank = Description(recipe.subtask, recipe.new_tags, None, "", config)
+        blank = Description(recipe.subtask, recipe.new_tags, None, "", blank_config(recipe))
         start = Checkpoint(str(split.folder), for_split(blank, split))
         if recipe.cnn:
             from vlfast.vcr.cnn.start import with_resnet
@@ -36,7 +29,7 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
 
     start = loaded = load_checkpoint(recipe.init)
     before = start.description
-    variant = {name: getattr(before.model, name) for name in asked}
+    variant = {name: getattr(before.model, name) for name in _asked(recipe)}
     if changes := _cnn_changes(before.model.cnn, recipe) or _changes(variant, recipe):
         raise InputError(
             f"{start.source} is another variant: {changes}. Pass its settings, or drop --init."
@@ -58,6 +51,17 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
             say(f"Reset for the new inputs: {', '.join(reset)}.")
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on them.")
     return start
+
+
+def blank_config(recipe: VcrRecipe) -> Config:
+    """On inputs of the paper's widths."""
+    defaults = Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config()
+    return replace(defaults, cnn=recipe.cnn, **_asked(recipe))
+
+
+def _asked(recipe: VcrRecipe) -> dict[str, Any]:
+    names = "head", "shared_encoder", "downsample", "class_predictor", *SIZES
+    return {n: value for n in names if (value := getattr(recipe, n)) is not None}
 
 
 def _require_resnet(recipe: VcrRecipe, split: Split) -> None:
