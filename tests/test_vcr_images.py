@@ -19,8 +19,8 @@ from vision_helpers import picture, write_detector
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.vcr.cnn import conversion, detection, extraction
-from vlfast.vcr.cnn.demo import random_resnet
-from vlfast.vcr.cnn.extraction import CPU, Extraction, Scene
+from vlfast.vcr.cnn.demo import CPU, random_resnet
+from vlfast.vcr.cnn.extraction import Extraction, Scene
 from vlfast.vcr.cnn.pictures import Picture, grid_mask, stack
 from vlfast.vcr.cnn.weights import load_resnet
 from vlfast.vcr.conversion import shard_vcr

@@ -117,15 +117,12 @@ class VcrRecipe(Training):
         return VcrTask(self, resume)
 
     def at_demo_scale(self) -> Self:
-        return replace(
-            self,
-            epochs=5 if self.resnet else 3,
-            batch_size=32,
-            lr=5e-3,
-            object_width=32,
-            hidden=32,
-            mlp_width=64,
+        small = replace(
+            self, epochs=3, batch_size=32, lr=5e-3, object_width=32, hidden=32, mlp_width=64
         )
+        if self.resnet:  # pictures take longer, and without dropout fewer are enough
+            return replace(small, epochs=2, batch_size=16, dropout=0.0, object_dropout=0.0)
+        return small
 
     def with_demo(self, folder: Path) -> Self:
         if self.resnet:

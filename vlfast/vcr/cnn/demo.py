@@ -14,7 +14,7 @@ from torch import nn
 
 from vlfast.vcr import demo
 from vlfast.vcr.cnn.config import CnnConfig
-from vlfast.vcr.cnn.extraction import CPU, Extraction, Scene
+from vlfast.vcr.cnn.extraction import Extraction, Scene
 from vlfast.vcr.cnn.network import ObjectCnn
 from vlfast.vcr.cnn.pictures import Picture, stack
 from vlfast.vcr.cnn.weights import PLACES, load_resnet
@@ -24,6 +24,7 @@ TILE = 32  # pixels
 MARGIN = 8  # puts two by two cells of the trunk's output well within each tile
 CANVAS = (MARGIN + 4 * TILE, MARGIN + 2 * TILE)
 STEM_WIDTH = 6
+CPU = torch.device("cpu")
 IMAGES = {"train": 240, "val": 40, "test": 4}
 PAINTS = np.array([[230, 30, 30], [30, 200, 30], [40, 60, 240], [230, 220, 30]])
 

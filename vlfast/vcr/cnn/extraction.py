@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from vlfast.engine.device import compute_dtype
-from vlfast.engine.loader import prefetch, to_device
+from vlfast.engine.loader import ahead, to_device
 from vlfast.vcr.cnn.config import MASK_SIZE, Size
 from vlfast.vcr.cnn.pictures import Boxes, Picture, Polygon, grid_mask, stack
 from vlfast.vcr.cnn.weights import ResNet
 from vlfast.vcr.sharding import Images
 
 BATCH = {"cuda": 32, "cpu": 1}  # images; a CPU is quickest with what fits its cache
-CPU = torch.device("cpu")
 
 Members = dict[str, NDArray[Any]]
 
@@ -82,7 +81,7 @@ class Extraction:
         size, dtype = BATCH[self._device.type], compute_dtype("auto", self._device)
         # Whole batches, so that a resumed conversion rounds as an unbroken one does.
         numbers = self._numbers[self._numbers.index(image) // size * size :]
-        with closing(prefetch(self._prepare, numbers, CPU, self._workers)) as prepared:
+        with closing(ahead(self._prepare, numbers, self._workers)) as prepared:
             for start in range(0, len(numbers), size):
                 group = numbers[start : start + size]
                 batch = [next(prepared) for _ in group]
