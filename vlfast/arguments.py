@@ -84,7 +84,16 @@ def _read_toml(path: Path) -> dict[str, Any]:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path}: {error}. It must be TOML, saved as UTF-8.") from None
-    return {key.replace("-", "_"): value for key, value in values.items()}
+    settings: dict[str, Any] = {}
+    for key, value in values.items():
+        if (name := key.replace("-", "_")) in settings:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        if isinstance(value, str) and any(character < " " for character in value):
+            raise InputError(
+                f"{path}: a backslash in {key} made a control character. Use / or single quotes."
+            )
+        settings[name] = value
+    return settings
 
 
 def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Training:
@@ -98,6 +107,7 @@ def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Traini
         if name == "data":  # which the recipe parses, and no message may repeat
             if not isinstance(value, str):
                 raise InputError(f"{path}: data must be one folder or address, in quotes.")
+            value = str(Path(value).expanduser()) if value.startswith("~/") else value
             changes[name] = None if value == "None" else value
             continue
         try:  # TOML has no null

@@ -131,7 +131,12 @@ def setting_types(kind: type[Training]) -> dict[str, Any]:
 
 def convert(value: Any, kind: Any) -> Any:
     """A setting from its value in TOML or JSON."""
-    return msgspec.convert(value, kind, strict=False, dec_hook=lambda kind, text: kind(text))
+    return msgspec.convert(value, kind, strict=False, dec_hook=_from_text)
+
+
+def _from_text(kind: type, text: Any) -> Any:
+    value = kind(text)
+    return value.expanduser() if isinstance(value, Path) else value  # no shell has seen it
 
 
 def _packaged(recipe: Training) -> type:

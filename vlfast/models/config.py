@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import msgspec
+
 from vlfast.errors import InputError
 
 
@@ -89,12 +91,10 @@ class EncoderConfig:
                     f"{source} has {key} = {values[key]!r}. Choose a model with BERT's "
                     f"architecture, where it is {expected!r}."
                 )
-        known: dict[str, Any] = {"two_stream": "v_hidden_size" in values}
-        for key in values.keys() & {field.name for field in fields(cls)}:
-            known[key] = tuple(values[key]) if isinstance(values[key], list) else values[key]
         try:
-            return cls(**known)
-        except (InputError, TypeError) as error:
+            values = {"two_stream": "v_hidden_size" in values} | values
+            return msgspec.convert(values, cls, strict=False)
+        except (InputError, msgspec.ValidationError) as error:
             raise InputError(f"{source}: {error}") from None
 
     def with_vision(self, sizes: "EncoderConfig | None" = None) -> "EncoderConfig":
