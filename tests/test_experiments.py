@@ -237,7 +237,7 @@ def test_two_ranks_train_what_one_does(flags, tmp_path):
     assert two == pytest.approx(one, rel=1e-4)
 
 
-def test_a_vcr_recipe_has_its_own_loss(tmp_path):
+def test_a_vcr_recipe_has_its_own_loss(tmp_path, monkeypatch):
     code = """
 class Twice(type(recipes.tabvcr_answer())):
     def loss(self, logits, labels):
@@ -251,6 +251,8 @@ def mine():
     own = type(load_recipe(write(tmp_path, code)))(**vars(plain))
     once, twice = (gradients(Updates(r.task(None), r))[0] for r in (plain, own))
     torch.testing.assert_close(twice, 2 * once)
+    monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
+    assert [recipe.task(None).graphed for recipe in (plain, own)] == [True, False]
 
 
 def test_a_file_may_only_change_settings(flags, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vlfast.console import say, say_once
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, spare_bytes
+from vlfast.engine.experiment import capturable
 from vlfast.engine.task import Group, Pass, validates
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import use_kernel
@@ -35,8 +36,10 @@ class VcrTask:
         start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
         self.description = start.description
         # A CNN's step is bound by its arithmetic, and filler boxes would enter its batch norms.
-        self.graphed = not self.description.model.cnn and use_kernel(
-            "graphs", torch.empty(0, device=device)
+        self.graphed = (
+            capturable(recipe)
+            and not self.description.model.cnn
+            and use_kernel("graphs", torch.empty(0, device=device))
         )
         self.reader = self._labelled(split, start, self.graphed)
         self.item_shards = split.sample_shards[self.reader.table["sample"]]
