@@ -117,6 +117,18 @@ def test_best_th_has_the_released_keys(golden, tmp_path, kind):
     assert all(torch.equal(ours[key], state[key]) for key in state if "image_BN" not in key)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"downsample": False}, "no downsample net"), ({"class_predictor": True}, "holds no ResNet")],
+)
+def test_vcr_models_that_would_not_load_are_refused(tmp_path, change, message):
+    config = replace(vcr_helpers.SMALL, **change)
+    description = vcr.Description("answer", False, "resnet50-0", "mine", config)
+    vcr.save_checkpoint(description, vcr.new_model(config).state_dict(), tmp_path)
+    with pytest.raises(InputError, match=message):
+        exported(tmp_path, tmp_path / "out")
+
+
 def test_a_vcr_round_trip_changes_no_score(tmp_path, capsys):
     data, run = tmp_path / "data", tmp_path / "run"
     for split in "train", "val":

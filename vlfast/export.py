@@ -11,6 +11,7 @@ from vlfast.console import run_command, say
 from vlfast.data.files import read_json
 from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.errors import InputError
+from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.visdial.settings import InputSettings
 
 if TYPE_CHECKING:
@@ -85,19 +86,29 @@ def _export_vcr(folder: Path, out: Path) -> list[str]:
 
     checkpoint = load_checkpoint(folder)
     about, config = checkpoint.description, checkpoint.description.model
+    if not config.downsample:
+        raise InputError(
+            f"{folder} has no downsample net, so neither the authors' code nor vlfast could read "
+            "its best.th. Share the checkpoint folder instead."
+        )
+    if config.class_predictor and not config.cnn:
+        raise InputError(
+            f"{folder} was trained on a frozen ResNet's features, and holds no ResNet. The "
+            "authors' Base and R2C++ load one from best.th. Export a model that was trained on "
+            "the attribute features, or with --layer4-rate."
+        )
     _write(released_state(checkpoint.weights, config), out / "best.th")
+    features = image_source(CANVAS) if config.cnn else VISUAL_GENOME
     notes = {
         f"It is the {about.task} model, {'with' if about.new_tags else 'without'} new tags. Tell "
         "the authors' code so, or evaluate through --subtask and --new-tags.": True,
         f"It was trained on {about.feature_source} features, but a released file means "
-        f"{VISUAL_GENOME}.": about.feature_source != VISUAL_GENOME,
+        f"{features}.": about.feature_source != features,
         f"It was trained on the embeddings {about.embedding_source}, but a released file means "
         "the released ones.": about.embedding_source != RELEASED_EMBEDDINGS,
         "It was trained on shards made with --distinct-names or --relaxed-matching, which the "
         "authors' code lacks.": about.distinct_names or about.relaxed_matching,
-        "The authors released no model without the shared LSTM or the downsample net.": not (
-            config.shared_encoder and config.downsample
-        ),
+        "The authors' code lacks its second LSTM, for queries.": not config.shared_encoder,
     }
     return [note for note, applies in notes.items() if applies]
 
