@@ -2,16 +2,22 @@
 
 import base64
 import csv
+import os
+import tracemalloc
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.checks import require
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Work
 from benchmarks.report import Row
 from vlfast.data.features import ImageFeatures, Members
+
+CORES = 2
+LINES_HELD = 12  # the memory allowed a core, in lines of the file, however many it has
 
 
 def loop(path: Path) -> Iterator[Members]:
@@ -32,6 +38,29 @@ def loop(path: Path) -> Iterator[Members]:
             }
 
 
+@contextmanager
+def few_cores() -> Iterator[int]:
+    """Confines this thread, and those that it starts."""
+    if not hasattr(os, "sched_setaffinity"):  # only Linux can
+        yield os.cpu_count() or 1
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:CORES])
+    try:
+        yield min(len(cores), CORES)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def peak_bytes(work: Work) -> int:
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def run(bench: Bench, name: str) -> Iterator[Row]:
     path, ids = bench.generated.tsv, range(bench.size.dialogs)
     for image, got, expected in zip(ids, ImageFeatures([path], ids), loop(path), strict=True):
@@ -39,9 +68,16 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             same = np.allclose(got[member], values, rtol=1e-5, atol=0)
             require(same, f"image {image}'s {member} differ.")
 
-    seconds = bench.race(
-        {"ours": lambda: deque(ImageFeatures([path], ids), 0), "peer": lambda: deque(loop(path), 0)}
-    )
+    works = {
+        "ours": lambda: deque(ImageFeatures([path], ids), 0),
+        "peer": lambda: deque(loop(path), 0),
+    }
+    size = path.stat().st_size
+    with few_cores() as cores:
+        peaks = {who: peak_bytes(work) for who, work in works.items()}
+        allowed = cores * LINES_HELD * size // len(ids) + 2**20
+        require(peaks["ours"] <= allowed, f"it holds {peaks['ours']:,} bytes, not {allowed:,}.")
+        seconds = bench.race(works)
     yield Row(
         name,
         "cpu",
@@ -50,5 +86,8 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         "csv and base64 in one process",
         len(ids) / seconds["peer"],
         target_ratio=2.0,
-        sizes={"images": len(ids), "file_bytes": path.stat().st_size},
+        peak_memory_gb=peaks["ours"] / 2**30,
+        peer_peak_memory_gb=peaks["peer"] / 2**30,
+        sizes={"images": len(ids), "file_bytes": size, "cores": cores},
+        note=f"On {cores} cores. Memory is what Python and NumPy allocate.",
     )

@@ -1,6 +1,5 @@
 """The stored regions of a list of images, from feature files."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -99,7 +98,9 @@ class ImageFeatures:
         return self.starting_at(0)
 
     def starting_at(self, start: int) -> Iterator[Members]:
-        threads = min(os.cpu_count() or 1, 8)  # reading, decoding and casts release the GIL
+        import joblib  # slow, and not needed for text alone
+
+        threads = min(joblib.cpu_count(), 8)  # reading, decoding and casts release the GIL
         pending: deque[Future[Members]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for entry in self._entries[start:]:
