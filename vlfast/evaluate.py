@@ -31,7 +31,7 @@ class Evaluation(Runtime):
     """Give either --checkpoint and --data, or --scores, or --ranks and --dialogs."""
 
     out: Path
-    """The folder for metrics.json, scores.npz, and ranks.json or leaderboard.csv."""
+    """The folder for metrics.json, scores.npz, and ranks.json, leaderboard.csv or answers.json."""
     checkpoint: tuple[Path, ...] = ()
     """A checkpoint folder or a released file. Several make an ensemble, which averages their
     probabilities. For VCR, give answer models, rationale models, or both."""
@@ -124,10 +124,15 @@ def _saved(settings: Evaluation) -> list["Scores"]:
 def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.data.reader import Split
 
-    method = Split(data, settings.split).manifest.method
+    split = Split(data, settings.split)
+    method = split.manifest.method
     _require_sweepable(settings, method)
     if writes():
         settings.out.mkdir(parents=True, exist_ok=True)  # fails now, not after the scoring
+    if method in ("cc", "vqa"):
+        from vlfast.pretrain.evaluation import evaluate
+
+        return evaluate(_checkpoints(settings), split, settings.out, settings, settings.weights)
     return _write((_score_vcr if method == "vcr" else _score_visdial)(settings, data), settings)
 
 

@@ -47,6 +47,63 @@ def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
     shard_vcr(inputs)
 
 
+def cc(
+    captions: Path,
+    split: str,
+    out: Path,
+    regions: Annotated[RegionFlags, tyro.conf.arg(name="")],
+    text_encoder: str = DEFAULT_TEXT_ENCODER,
+    overwrite: bool = False,
+) -> None:
+    """Shards one split of Conceptual Captions, skipping the rows that have no image.
+
+    Args:
+        captions: The split's TSV of captions and URLs, plain or gzipped.
+        split: The name to store it under. Training reads train and val.
+        out: The data set's folder, which gets one subfolder a split.
+        regions: Where the regions come from. An image's id is the CRC-32 of its URL.
+        text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
+        overwrite: Replace the split if it exists, once the new one is complete.
+    """
+    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.pretrain.sharding import shard_cc
+
+    shard_cc(captions, out, split, Tokenizer.load(text_encoder), regions, overwrite)
+
+
+def vqa(
+    questions: tuple[Path, ...],
+    split: str,
+    out: Path,
+    regions: Annotated[RegionFlags, tyro.conf.arg(name="")],
+    annotations: tuple[Path, ...] = (),
+    answers: Path | None = None,
+    hold_out: int = 0,
+    text_encoder: str = DEFAULT_TEXT_ENCODER,
+    overwrite: bool = False,
+) -> None:
+    """Shards one split of VQA v2.
+
+    Args:
+        questions: The questions' JSON files, plain or gzipped.
+        split: The name to store them under. Training reads train and val.
+        out: The data set's folder, which gets one subfolder a split.
+        regions: Where the regions come from.
+        annotations: The answers' JSON files. A test split has none.
+        answers: The head's answers in order, as a JSON or pickled list. By default those of the
+            folder's train split, or else all that are the consensus on nine questions or more.
+        hold_out: This many of the last file's questions, those with the highest ids, go to a
+            split named val. ViLBERT holds out 3000.
+        text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
+        overwrite: Replace the split if it exists, once the new one is complete.
+    """
+    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.pretrain.sharding import shard_vqa
+
+    tokenizer = Tokenizer.load(text_encoder)
+    shard_vqa(questions, out, split, tokenizer, regions, annotations, answers, hold_out, overwrite)
+
+
 @dataclass(frozen=True)
 class DataSet:
     folder: tyro.conf.Positional[Path | None] = None
@@ -83,7 +140,7 @@ def inspect(given: Annotated[DataSet, tyro.conf.arg(name="")]) -> None:
 def main() -> None:
     run_command(
         lambda: tyro.extras.subcommand_cli_from_dict(
-            {"visdial": visdial, "vcr": vcr, "verify": verify, "inspect": inspect},
+            {one.__name__: one for one in (visdial, vcr, cc, vqa, verify, inspect)},
             description=__doc__,
             config=(tyro.conf.FlagCreatePairsOff,),
         )

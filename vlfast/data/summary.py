@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
+from vlfast.data.files import listing
 from vlfast.data.reader import Split
 from vlfast.data.verify import find_splits
 
@@ -45,6 +46,8 @@ def _describe(split: Split) -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return listing([repr(inner) for inner in value], 5) or "none"
     if isinstance(value, dict):
         return ", ".join(f"{name} {_text(inner)}" for name, inner in value.items()) or "none"
     return f"{value:.3g}" if isinstance(value, float) else "none" if value is None else str(value)

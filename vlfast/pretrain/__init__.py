@@ -1,0 +1,1 @@
+"""ViLBERT's two stages before VisDial: Conceptual Captions, then VQA."""

@@ -1,0 +1,67 @@
+"""Captions and questions in VisDial's demo world, so that one demo can start from another.
+
+An image holds an animal and a vehicle. A caption names both, and a question asks for one of them.
+Without the regions, half the alignments and a fifth of the answers are right.
+"""
+
+import json
+import zlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from vlfast.data.reader import Split
+from vlfast.data.sources import RegionFlags
+from vlfast.pretrain.answers import ANNOTATORS
+from vlfast.pretrain.settings import CC
+from vlfast.pretrain.sharding import shard_cc, shard_vqa
+from vlfast.visdial import demo as world
+
+IMAGES = {"train": 1000, "val": 200}
+
+
+def write_demo(folder: Path, method: str, seed: int) -> tuple[Path, Path]:
+    """Returns the folder of the method's shards, and a tiny checkpoint of random weights."""
+    data, tokenizer = folder / "data", world.demo_tokenizer()
+    for split in IMAGES:
+        if Split.exists(data, split):
+            continue
+        with TemporaryDirectory() as scratch:
+            captions, questions, annotations, features = write_world(Path(scratch), split)
+            regions = RegionFlags((features,), world.FEATURE_SOURCE)
+            if method == CC:
+                shard_cc(captions, data, split, tokenizer, regions)
+            else:
+                shard_vqa([questions], data, split, tokenizer, regions, [annotations])
+    return data, world.write_untrained(folder, seed)
+
+
+def write_world(folder: Path, split: str) -> list[Path]:
+    """Writes a split as users have theirs: captions, questions, annotations and a feature TSV."""
+    rng = np.random.default_rng(list(IMAGES).index(split))
+    captions, questions, annotations, lines = [], [], [], []
+    for number in range(IMAGES[split]):
+        names = {kind: str(rng.choice(choices)) for kind, choices in world.KINDS.items()}
+        url = f"https://demo.invalid/{split}/{number}.jpg"
+        image_id = zlib.crc32(url.encode())
+        captions.append(f"{world.CAPTION} {' '.join(names.values())}\t{url}\n")
+        lines.append(
+            world.feature_line(image_id, list(map(world.OBJECTS.index, names.values())), rng)
+        )
+
+        kind = str(rng.choice(list(names)))
+        ids = {"question_id": number, "image_id": image_id}
+        questions.append(ids | {"question": f"what {kind}"})
+        votes = [{"answer": names[kind]}] * ANNOTATORS
+        annotations.append(ids | {"multiple_choice_answer": names[kind], "answers": votes})
+
+    texts = {
+        "captions.tsv": "".join(captions),
+        "questions.json": json.dumps({"questions": questions}),
+        "annotations.json": json.dumps({"annotations": annotations}),
+        "features.tsv": "".join(lines),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    return [folder / name for name in texts]

@@ -1,0 +1,96 @@
+"""Reads captions or questions from shards, each with its image, and packs them."""
+
+from dataclasses import asdict
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlfast.data.address import Location
+from vlfast.data.reader import Split
+from vlfast.engine import ranks
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.examples import Example, Image, Piece
+from vlfast.models.packing import Chunk, Masking, pack
+from vlfast.models.provenance import require_match
+from vlfast.ops.dispatch import extension
+from vlfast.pretrain.settings import CC, LIMITS, TABLE, Limits
+
+Indices = NDArray[np.integer]
+
+
+def open_split(data: Location, name: str, method: str) -> Split:
+    split = Split(data, name)
+    if split.manifest.method != method:
+        raise InputError(
+            f"{split.folder} holds {split.manifest.method} shards. Make this recipe's with "
+            f"`python -m vlfast.shard {method}`."
+        )
+    return split
+
+
+class SentenceReader:
+    def __init__(self, split: Split, model: Checkpoint) -> None:
+        if not model.config.two_stream:
+            raise InputError(
+                f"{model.source} is language-only, but {split.folder} needs a two-stream model. "
+                "Train one from it with --init."
+            )
+        require_match(model, split)
+        method = split.manifest.method
+        self.split, self.table, self.tokenizer = split, split.items[TABLE], model.tokenizer
+        limits = Limits(**model.inputs.get(method, asdict(LIMITS[method])))
+        self._length = min(limits.max_length, model.config.max_position_embeddings)
+        self._regions = limits.max_regions
+        # As in ViLBERT, a long caption keeps its SEP and a long question loses it.
+        self._words = self._length - (2 if method == CC else 1)
+
+    def __len__(self) -> int:
+        return len(self.table["sample"])
+
+    def sizes(self, items: Indices, sentences: Indices | None = None) -> NDArray[np.int64]:
+        """The token and region rows of each item, or of its image with one of `sentences`."""
+        lengths = self.table["length"][items if sentences is None else sentences]
+        regions = self.split.rows("boxes")[self.table["sample"][items]]
+        return np.minimum(lengths + 2, self._length) + np.minimum(regions, self._regions)
+
+    def groups(self, count: int | None, max_rows: int) -> list[Indices]:
+        """The first items, in runs that fit one scoring pass each and that all ranks agree on."""
+        items = np.arange(len(self))[:count]
+        size = max(min(ranks.gather(max_rows)) // int(self.sizes(items).max()), 1)
+        return np.split(items, range(size, len(items), size))
+
+    def pack(
+        self,
+        items: Indices,
+        sentences: Indices | None = None,
+        masking: Masking | None = None,
+        key: int = 0,
+        bucketed: bool = False,
+    ) -> Chunk:
+        """The items' images, each with its own sentence or with one of `sentences`."""
+        table, sentences = self.table, items if sentences is None else sentences
+        samples = table["sample"][items].tolist()
+        classes = bool(masking and masking.region_rate)
+        images = {sample: self._image(sample, classes) for sample in set(samples)}
+        spans = (table[name][sentences].tolist() for name in ("sample", "start", "length"))
+        pieces = []
+        for item, sample, owner, start, length in zip(items.tolist(), samples, *spans, strict=True):
+            words = self.split.read(owner, "tokens", start, min(length, self._words)).tolist()
+            tokens = [self.tokenizer.cls, *words, self.tokenizer.sep][: self._length]
+            example = Example(extension.Round.sentence(tokens, key ^ item), images[sample])
+            pieces.append(Piece(example, 0, 1))
+        return pack(pieces, False, masking, bucketed)
+
+    def require_numbers(self, scores: Tensor) -> None:
+        if scores.isnan().any():
+            raise InputError(
+                f"The model scored NaN on {self.split.folder}. Its weights are damaged; use "
+                "another checkpoint."
+            )
+
+    def _image(self, sample: int, classes: bool) -> Image:
+        count = min(self.split.rows("boxes").item(sample), self._regions)
+        members = ("features", "boxes", "classes")[: 2 + classes]
+        return Image(*(self.split.read(sample, member, 0, count) for member in members))

@@ -1,0 +1,122 @@
+"""The settings of both stages. Each recipe field is a flag, and its docstring is the help."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.engine.settings import Training, require_range
+
+if TYPE_CHECKING:
+    from vlfast.pretrain.cc import CcTask
+    from vlfast.pretrain.vqa import VqaTask
+
+CC, VQA = "cc", "vqa"  # the methods, as manifests and checkpoints name them
+TABLE = "sentences"
+LEAST_CONSENSUS = 9  # on VQA v2's train and val, this leaves the usual 3,129 answers
+MASK_RATE = 0.15
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much of a sentence and its image a model reads. Checkpoints record these."""
+
+    max_length: int
+    max_regions: int
+
+
+LIMITS = {CC: Limits(36, 37), VQA: Limits(16, 100)}  # ViLBERT's
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainRecipe(Training):
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
+    model_config: Path | None = None
+    """A ViLBERT JSON with the sizes of a released --init file, or of a new second stream."""
+    adapt: bool = False
+    """Lets --init take data with other features, words or answers, by resetting the layers that
+    depend on them."""
+    max_length: int
+    """Tokens in a sentence, CLS and SEP included."""
+    max_regions: int
+    """Rows of an image, the whole-image row included."""
+    dropout: float = 0.1
+    """The answer head's own is 0.5, unless this is 0."""
+    val_items: int | None = None
+    """Validates on this many sentences from the start of the split. None is all of them."""
+
+    method: ClassVar[str]
+    demo_steps: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 3, math.inf, "max_length")
+        require_range(self, 1, math.inf, "max_regions", "val_items")
+        require_range(self, 0, 0.99, "dropout")
+
+    def at_demo_scale(self) -> Self:
+        steps = self.demo_steps
+        return replace(
+            self, steps=steps, epochs=None, validate_every=steps, batch_size=32, dropout=0.0
+        )
+
+    def with_demo(self, folder: Path) -> Self:
+        from vlfast.pretrain.demo import write_demo
+
+        data, untrained = write_demo(folder, self.method, self.seed)
+        return replace(self, data=data, init=self.init or untrained)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CcRecipe(PretrainRecipe):
+    """Trains on Conceptual Captions. An item is an image with its caption, or with another's."""
+
+    token_mask_rate: float = MASK_RATE
+    region_mask_rate: float = MASK_RATE
+    text_lr_share: float = 0.1
+    """The share of --lr that the text stream's embeddings and layers get."""
+    select: Literal["alignment", "words", "regions"] = "alignment"
+    """The validation accuracy that chooses best/."""
+
+    method = CC
+    demo_steps = 250
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, 1, "token_mask_rate", "region_mask_rate")
+        require_range(self, 0, math.inf, "text_lr_share")
+
+    def task(self, resume: Path | None) -> "CcTask":
+        from vlfast.pretrain.cc import CcTask
+
+        return CcTask(self, resume)
+
+    def at_demo_scale(self) -> Self:
+        return replace(super().at_demo_scale(), lr=5e-4, text_lr_share=1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VqaRecipe(PretrainRecipe):
+    """Trains on VQA. An item is a question."""
+
+    head_lr: float = 1e-4
+    """The answer head's peak rate."""
+    select: Literal["accuracy"] = "accuracy"
+    """The validation metric that chooses best/."""
+
+    method = VQA
+    demo_steps = 200
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, math.inf, "head_lr")
+
+    def task(self, resume: Path | None) -> "VqaTask":
+        from vlfast.pretrain.vqa import VqaTask
+
+        return VqaTask(self, resume)
+
+    def at_demo_scale(self) -> Self:
+        return replace(super().at_demo_scale(), lr=2e-4, head_lr=3e-3)

@@ -1,0 +1,149 @@
+"""VQA: a score for each answer of a fixed list, fitted to how many people gave it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.engine.scoring import score_groups
+from vlfast.engine.task import Pass
+from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.inputs import Inputs
+from vlfast.models.model import Model
+from vlfast.models.packing import Masking
+from vlfast.models.training import with_new_answers
+from vlfast.pretrain.answers import CREDIT, TYPES
+from vlfast.pretrain.sentences import Indices, SentenceReader
+from vlfast.pretrain.settings import TABLE, VqaRecipe
+from vlfast.pretrain.task import SentenceBatch, SentenceTask
+
+
+class VqaTask(SentenceTask[VqaRecipe]):
+    def passes(
+        self, epoch: int, items: Indices, shares: Sequence[Indices] = ()
+    ) -> list[Pass[SentenceBatch]]:
+        reader, passes = self.reader, []
+        # It hides nothing, but gives each question its own image, and so batches fewer shapes.
+        masking = Masking(reader.tokenizer, 0.0, 0.0)
+        for at in self._parts(reader.sizes(items)):
+            chunk = reader.pack(items[at], masking=masking, bucketed=self.graphed)
+            batch = SentenceBatch(chunk, torch.from_numpy(reader.table["votes"][items[at]]).long())
+            passes.append(Pass(batch, {"answers": len(at)}, self.graphed))
+        return passes
+
+    def losses(self, batch: SentenceBatch) -> dict[str, Tensor]:
+        logits = self.model(batch.chunk.inputs).answers
+        return {"answers": answer_loss(logits, soft_targets(batch.labels, logits))}
+
+    def validate(self) -> dict[str, float] | None:
+        reader, recipe = self.val_reader, self.recipe
+        if reader is None:
+            return None
+        chosen = choose([(self.model, reader, 1)], self.max_rows, recipe.workers, recipe.val_items)
+        return measure(reader, chosen)
+
+    def _rate(self, name: str) -> float:
+        return self.recipe.head_lr if name.startswith("answer_head.") else self.recipe.lr
+
+    def _reader(self, split: Split, start: Checkpoint) -> SentenceReader:
+        _require_votes(split)
+        head_answers(start, split)
+        return SentenceReader(split, start)
+
+    def _with_head(self, start: Checkpoint, split: Split) -> Checkpoint:
+        _require_votes(split)
+        answers, fits = split.manifest.details["answers"], False
+        if start.config.answers:
+            try:
+                fits = bool(head_answers(start, split))
+            except InputError as error:
+                if not self.recipe.adapt:
+                    raise InputError(f"{error} Or pass --adapt, for a new head.") from None
+        start = start if fits else with_new_answers(start, len(answers))
+        return replace(start, inputs={"answers": answers})
+
+
+def soft_targets(votes: Tensor, like: Tensor) -> Tensor:
+    """From [questions, 10] classes, where -1 is none of them, to [questions, answers]."""
+    counts = torch.zeros_like(like).scatter_add_(1, votes.clamp(min=0), (votes >= 0).to(like.dtype))
+    return (CREDIT * counts).clamp(max=1)
+
+
+def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Summed over answers and questions."""
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+
+
+def head_answers(model: Checkpoint, split: Split) -> list[str]:
+    """What each class of the model's head means. The split's votes must mean the same."""
+    details, count = split.manifest.details, model.config.answers
+    if not count:
+        raise InputError(f"{model.source} has no answer head. Train one with vqa_pretrain.")
+    if (answers := model.inputs.get("answers")) is None:  # ViLBERT's files record none
+        if details["built_answers"] or len(details["answers"]) != count:
+            raise InputError(
+                f"{model.source} does not say what its {count:,} answers are. Shard "
+                f"{split.folder} again, giving --answers the list that it was trained with."
+            )
+        say(f"Taking the classes of {model.source} to be the answers of {split.folder}, in order.")
+        return details["answers"]
+    if "votes" in split.items[TABLE] and answers != details["answers"]:
+        raise InputError(
+            f"{split.folder} has other answers than the head of {model.source}, or has them in "
+            "another order. Shard it again with the same --answers as the training split."
+        )
+    return answers
+
+
+def choose(
+    models: Sequence[tuple[Model, SentenceReader, float]],
+    max_rows: int,
+    workers: int,
+    count: int | None = None,
+) -> NDArray[np.int64]:
+    """For each of the first questions, the class with the highest weighted mean probability."""
+    model, reader, _ = models[0]
+
+    def build(items: Indices) -> list[Inputs]:
+        return [each.pack(items).inputs for _, each, _ in models]
+
+    def score(batch: list[Inputs]) -> Tensor:
+        chances = [
+            weight * each(inputs).answers.double().sigmoid()
+            for (each, _, weight), inputs in zip(models, batch, strict=True)
+        ]
+        best = torch.stack(chances).sum(0).max(1)
+        return torch.where(best.values.isnan(), best.values, best.indices)
+
+    groups = max((each.groups(count, max_rows) for _, each, _ in models), key=len)
+    source = reader.split, reader.table["sample"]
+    chosen = score_groups(groups, build, score, model.device, workers, "score", "questions", source)
+    reader.require_numbers(chosen)
+    return chosen.long().cpu().numpy()
+
+
+def accuracies(reader: SentenceReader, chosen: Indices) -> NDArray[np.float64]:
+    agreeing = (reader.table["votes"][: len(chosen)] == chosen[:, None]).sum(1)
+    return np.minimum(CREDIT * agreeing, 1)
+
+
+def measure(reader: SentenceReader, chosen: Indices) -> dict[str, float]:
+    """The accuracy on all questions, and on each type that has any."""
+    each, kinds = accuracies(reader, chosen), reader.table["answer_type"][: len(chosen)]
+    parts = {"accuracy": each} | {name: each[kinds == at] for at, name in enumerate(TYPES.values())}
+    return {name: float(part.mean()) for name, part in parts.items() if len(part)}
+
+
+def _require_votes(split: Split) -> None:
+    if "votes" not in split.items[TABLE]:
+        raise InputError(
+            f"{split.folder} has no true answers, which training and validation need. Shard it "
+            "with --annotations."
+        )

@@ -1,0 +1,34 @@
+"""ViLBERT's stages between BERT and VisDial."""
+
+from dataclasses import asdict
+
+from vlfast.pretrain.settings import CC, LIMITS, VQA, CcRecipe, VqaRecipe
+
+__all__ = ["cc_pretrain", "vqa_pretrain"]
+
+
+def cc_pretrain() -> CcRecipe:
+    """Masked words, masked regions and alignment on Conceptual Captions, from BERT."""
+    return CcRecipe(
+        **asdict(LIMITS[CC]),
+        batch_size=512,
+        epochs=10,
+        lr=1e-4,
+        warmup=0.1,
+        adam="bert",
+        clip_norm=1.0,
+    )
+
+
+def vqa_pretrain() -> VqaRecipe:
+    """VQA v2, from the result of cc_pretrain."""
+    return VqaRecipe(
+        **asdict(LIMITS[VQA]),
+        batch_size=256,
+        epochs=20,
+        lr=4e-5,
+        schedule="drops",
+        warmup=0.1,
+        adam="bert",
+        clip_norm=1.0,
+    )
