@@ -29,6 +29,8 @@ ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared
 
 CASES = {
     **{name: "scoring" if name.startswith("score") else "training" for name in H100_TARGETS},
+    "train_cc": "pretraining",
+    "train_vqa": "pretraining",
     "train_startup": "startup",
     "text_joint": "text",
     "text_shared": "text",
@@ -36,6 +38,7 @@ CASES = {
     **{f"attention_{use}": "attention" for use in ATTENTION_USES},
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
     "tags": "tags",
+    "extraction": "extraction",
     **{f"batches_{name}": "batches" for name in H100_TARGETS},
     **dict.fromkeys(VCR_TARGETS, "vcr"),
 }

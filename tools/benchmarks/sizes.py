@@ -9,7 +9,7 @@ from vlfast.vcr.model import Config
 @dataclass(frozen=True)
 class Steps:
     count: int  # updates in one timed lap
-    rounds: int | None = None  # per update; None is the recipe's, as for options
+    rounds: int | None = None  # or sentences, per update; None is the recipe's, as for options
     options: int | None = None
 
 
@@ -74,6 +74,8 @@ FULL = Size(
         "train_dense_joint": Steps(6),
         "train_dense_shared": Steps(50),
         "train_fast": Steps(25),
+        "train_cc": Steps(20),
+        "train_vqa": Steps(30),
     },
     vcr_pairs=1024,
     op_rows=32_768,
@@ -100,6 +102,8 @@ SMALL = replace(
         "train_dense_joint": Steps(1, rounds=2, options=25),
         "train_dense_shared": Steps(2, rounds=2),
         "train_fast": Steps(2, rounds=3),
+        "train_cc": Steps(2, rounds=24),
+        "train_vqa": Steps(2, rounds=12),
     },
     vcr_pairs=32,
     op_rows=2048,

@@ -95,8 +95,9 @@ class Stock(nn.Module):
             region_logits = linear(model.region_head.decoder, hidden).float()
         images = linear(model.vision_pooler, vision[:, 0].float()).relu()
         pooled = pooled.relu() * images.index_select(0, batch.pooled // text.shape[1])
-        match = linear(model.match_head, functional.dropout(pooled, dropout))
-        return Outputs(match, word_logits, region_logits)
+        pooled = functional.dropout(pooled, dropout)
+        answers = model.answer_head(pooled, dropout) if model.config.answers else None  # stock ops
+        return Outputs(linear(model.match_head, pooled), word_logits, region_logits, answers)
 
     def _encode(self, batch: Padded, dropout: float) -> tuple[Tensor, Tensor | None]:
         encoder, config, regions = self.model.encoder, self.model.config, batch.regions

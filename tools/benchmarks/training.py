@@ -23,12 +23,14 @@ from vlfast import recipes
 from vlfast.console import say
 from vlfast.data.order import Order
 from vlfast.engine.loader import to_device
+from vlfast.engine.settings import Training
 from vlfast.engine.task import Pass
 from vlfast.engine.updates import Updates
 from vlfast.models.config import EncoderConfig
+from vlfast.models.model import Model
+from vlfast.models.packing import Chunk
 from vlfast.ops.dispatch import kernels
 from vlfast.visdial.settings import VisDialRecipe
-from vlfast.visdial.task import RoundBatch, VisDialTask
 
 RECIPES = {
     "train_base": recipes.visdial_base(),
@@ -63,7 +65,6 @@ def unit_of(recipe: VisDialRecipe) -> tuple[str, int]:
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
-    """Ours and the peer take the device in turn, so that each has its own peak of memory."""
     steps, recipe = bench.size.steps[name], recipe_for(bench, name, bench.size.model)
     if recipe is None:
         return
@@ -72,44 +73,61 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         batch_size=steps.rounds or recipe.batch_size,
         options=steps.options or recipe.options,
     )
-    _check(bench, replace(recipe, dropout=0.0))
-
-    bench.reset()
-    with bench.capped():
-        seconds = _time_ours(bench, recipe, steps.count)
-    peak = bench.peak_gb()
-
-    bench.reset()
-    peer = StockTrainer(bench, recipe)
-    lap = bench.graphed([functools.partial(peer.step, peer.batch(i)) for i in range(steps.count)])
-    peer_seconds = bench.race({"peer": lap})["peer"]
-
+    check(bench, replace(recipe, dropout=0.0), StockTrainer)
+    row = compare(bench, name, recipe, steps.count, steps.count, StockTrainer)
     unit, per_round = unit_of(recipe)
-    rounds = min(recipe.batch_size, len(peer.task.items))
-    done = steps.count * rounds * per_round
-    sizes = {"steps": steps.count, "rounds": rounds, "options": peer.task.sampling.options}
-    yield Row(
-        name,
-        bench.device.type,
-        unit,
-        done / seconds,
-        stock.NAME,
-        done / peer_seconds,
+    options = bench.world.split.manifest.details["options"]
+    yield replace(
+        row,
+        unit=unit,
+        value=row.value * per_round,
+        peer_value=row.peer_value * per_round,
         target_value=H100_TARGETS[name] if bench.has_h100_targets else None,
-        peak_memory_gb=peak,
-        peer_peak_memory_gb=bench.peak_gb(),
-        useful_tflops=peer.flops / seconds / 1e12,
-        sizes=describe(peer.model.config) | sizes,
+        sizes=row.sizes | {"options": min(recipe.options or options, options)},
         note=f"{stock.NOTE} {bench.world.note}".strip(),
     )
 
 
-def _check(bench: Bench, recipe: VisDialRecipe) -> None:
+def compare(
+    bench: Bench,
+    name: str,
+    recipe: Training,
+    steps: int,
+    peer_steps: int,
+    trainer: type["StockTrainer"],
+) -> Row:
+    """Ours and the peer take the device in turn, so that each has its own peak of memory."""
+    bench.reset()
+    with bench.capped():
+        seconds = _time_ours(bench, recipe, steps) / steps
+    peak = bench.peak_gb()
+
+    bench.reset()
+    peer = trainer(bench, recipe)
+    lap = bench.graphed([functools.partial(peer.step, peer.batch(i)) for i in range(peer_steps)])
+    peer_seconds = bench.race({"peer": lap})["peer"] / peer_steps
+
+    items = min(recipe.batch_size, len(peer.task.item_shards))
+    return Row(
+        name,
+        bench.device.type,
+        "items/s",
+        items / seconds,
+        stock.NAME,
+        items / peer_seconds,
+        peak_memory_gb=peak,
+        peer_peak_memory_gb=bench.peak_gb(),
+        useful_tflops=peer.flops / peer_steps / seconds / 1e12,
+        sizes=describe(peer.model.config) | {"steps": steps, "batch": items},
+    )
+
+
+def check(bench: Bench, recipe: Training, trainer: type["StockTrainer"]) -> None:
     """The first batch's losses and gradient, without dropout."""
     with bench.capped():
         losses, gradient = _our_gradient(bench, recipe)
     bench.reset()
-    peer = StockTrainer(bench, recipe)
+    peer = trainer(bench, recipe)
     batch = peer.batch(0)
     exact_losses, exact = peer.gradient(batch, torch.float32)
     if bench.dtype == torch.float32:
@@ -121,8 +139,8 @@ def _check(bench: Bench, recipe: VisDialRecipe) -> None:
         require_close("gradient", gradient, exact, rounded)
 
 
-def _our_gradient(bench: Bench, recipe: VisDialRecipe) -> tuple[Tensor, Tensor]:
-    updates = Updates(VisDialTask(recipe), recipe)
+def _our_gradient(bench: Bench, recipe: Training) -> tuple[Tensor, Tensor]:
+    updates = Updates(recipe.task(None), recipe)
     (batch,) = updates.batches(0, 1)
     for _ in range(1 + bench.on_gpu):  # CUDA graphs take over after the first pass
         updates.optimizer.grad.zero_()
@@ -131,8 +149,8 @@ def _our_gradient(bench: Bench, recipe: VisDialRecipe) -> tuple[Tensor, Tensor]:
     return flat([losses]), flat(gradients[name] for name in sorted(gradients))
 
 
-def _time_ours(bench: Bench, recipe: VisDialRecipe, steps: int) -> float:
-    updates = Updates(VisDialTask(recipe), recipe)
+def _time_ours(bench: Bench, recipe: Training, steps: int) -> float:
+    updates = Updates(recipe.task(None), recipe)
 
     def lap() -> None:
         with closing(updates.batches(0, steps)) as batches:
@@ -147,10 +165,11 @@ def _time_ours(bench: Bench, recipe: VisDialRecipe, steps: int) -> float:
 class StockTrainer:
     """A task of its own gives it the same rounds, masks and losses, around the stock model."""
 
-    def __init__(self, bench: Bench, recipe: VisDialRecipe) -> None:
+    def __init__(self, bench: Bench, recipe: Training) -> None:
         with kernels("stock"):
-            self.task = VisDialTask(replace(recipe, max_rows=UNSPLIT))
-        self.model = self.task.model.train()
+            task: Any = replace(recipe, max_rows=UNSPLIT).task(None)
+        self.task = task
+        self.model: Model = task.model.train()
         compiled = functools.partial(bench.compiled, dynamic=True)
         self._tuned = stock.Stock(self.model, bench.dtype, compiled)
         self.flops = 0  # of the batches built so far
@@ -159,35 +178,44 @@ class StockTrainer:
             self.model.parameters(), recipe.lr, eps=1e-6, fused=True, capturable=bench.on_gpu
         )
 
-    def batch(self, step: int) -> list[Pass[RoundBatch]]:
-        """One padded pass or, where a round is many sequences, one a round: that pads least."""
-        task = self.task
+    def batch(self, step: int) -> list[Pass[Any]]:
         epoch, items = self._order.batch(step)
-        apart = not task.inputs.shared and task.sampling.options > 2
         passes = []
-        for group in items[:, None] if apart else [items]:
+        for group in self.groups(items):
             with kernels("stock"):
-                (part,) = task.passes(epoch, group)
-            (chunk,) = part.batch.chunks
-            self.flops += 3 * forward_flops(self.model.config, chunk.inputs)
-            padded: Any = pad(chunk.inputs)
-            batch = replace(part.batch, chunks=[replace(chunk, inputs=padded)])
-            passes.append(replace(part, batch=to_device(batch, self.model.device)))
+                (part,) = self.task.passes(epoch, group)
+            passes.append(
+                replace(part, batch=to_device(self.padded(part.batch), self.model.device))
+            )
         return passes
 
-    def step(self, passes: list[Pass[RoundBatch]]) -> None:
+    def groups(self, items: Any) -> Any:
+        """One padded pass or, where a round is many sequences, one a round: that pads least."""
+        apart = not self.task.inputs.shared and self.task.sampling.options > 2
+        return items[:, None] if apart else [items]
+
+    def padded(self, batch: Any) -> Any:
+        (chunk,) = batch.chunks
+        return replace(batch, chunks=[self.pad(chunk)])
+
+    def pad(self, chunk: Chunk) -> Chunk:
+        self.flops += 3 * forward_flops(self.model.config, chunk.inputs)
+        padded: Any = pad(chunk.inputs)
+        return replace(chunk, inputs=padded)
+
+    def step(self, passes: list[Pass[Any]]) -> None:
         self._backward(passes, self._tuned)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def gradient(self, passes: list[Pass[RoundBatch]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def gradient(self, passes: list[Pass[Any]], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         losses = self._backward(passes, stock.Stock(self.model, dtype))
         parameters = [parameter for _, parameter in sorted(self.model.named_parameters())]
         gradient = flat(torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
         self._optimizer.zero_grad()
         return flat([losses]), gradient
 
-    def _backward(self, passes: list[Pass[RoundBatch]], model: Any) -> Tensor:
+    def _backward(self, passes: list[Pass[Any]], model: Any) -> Tensor:
         self.task.model = model
         counts = sum((Counter(part.counts) for part in passes), Counter[str]())
         means = []
