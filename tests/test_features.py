@@ -83,6 +83,10 @@ GOOD = random_regions(0)
 @pytest.mark.parametrize(
     ("second_line", "message"),
     [
+        (
+            tsv_line(2, replace(GOOD, features=np.ones((3, 0)), classes=GOOD.features)),
+            r"shape \[3, 0\]",
+        ),
         (tsv_line(3, GOOD), r"1 of 2 images have no features.*missing ids: 2\."),
         (tsv_line(2, GOOD) + tsv_line(2, random_regions(1)), "different features.*line 2.*line 3"),
         (tsv_line(2, GOOD)[:-7], r"line 2 \(image 2\): Its features are not base64"),

@@ -116,7 +116,26 @@ def test_settings(save, resave):
     assert (name, recipe.batch_size, recipe.out.name) == ("visdial_fast", 12, "été")
 
 
-@each(LINES | CR | BLANK)
+def test_settings_may_name_the_home_folder(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = save("run.toml", 'recipe = "visdial_fast"\nout = "~/run"\ndata = "~/data"')
+    _, recipe = parse_recipe(["--config", str(path)])
+    assert (recipe.out, recipe.data) == (tmp_path / "run", tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("batch-size = 1\nbatch_size = 2", "batch_size twice"),
+        (r'out = "runs\new"', "backslash in out"),
+    ],
+)
+def test_ambiguous_settings(save, text, message):
+    with pytest.raises(InputError, match=rf"run\.toml.*{message}"):
+        parse_recipe(["--recipe=visdial_fast", "--config", str(save("run.toml", text))])
+
+
+@each(LINES | CR | BLANK | NUMBERS)
 def test_a_vilbert_config(save, golden, resave):
     clean = golden / "vilbert_config.json"
     text = json.dumps(dict(reversed(json.loads(clean.read_text()).items())), indent=1) + "\n"
