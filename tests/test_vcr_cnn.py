@@ -148,7 +148,8 @@ def test_the_auxiliary_loss_ignores_filler_and_new_tags_in_graphs(world, monkeyp
 
     eager, _ = steps("cpu")
     assert eager[0][1]["predictor.weight"].any()
-    monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
+    for module in "task", "cnn.task":
+        monkeypatch.setattr(f"vlfast.vcr.{module}.use_kernel", lambda *_: True)
     if device == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Rerun)
     with dispatch.kernels("fused"):
@@ -252,6 +253,6 @@ def test_mismatches_are_refused(world, tmp_path):
 
 
 def test_the_demo_learns_from_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "IMAGES", {"train": 80, "val": 20})
+    monkeypatch.setattr(demo, "IMAGES", {"train": 100, "val": 20})
     flags = ["--recipe", "tabvcr_base_answer", "--out", str(tmp_path), "--device", "cpu"]
     assert train(*parse_recipe(flags))["q_a"] > 0.6

@@ -414,7 +414,7 @@ def test_files_as_users_save_them(released, tmp_path):
     assert detections.labels(vocabulary, False) == {740: [], IMAGE: ["stop sign", "cup"]}
     with pytest.raises(InputError, match="has 3 lines, but the released"):
         detections.labels(vocabulary, True)
-    for content, message in [(b"a\nb", "has class 2"), (b"a\n\nb", "line 2 has no label")]:
+    for content, message in [(b"a\nb", "has class 2"), (b"a\n\nb", "line 2 is blank")]:
         vocabulary.write_bytes(content)
         with pytest.raises(InputError, match=message):
             detections.labels(vocabulary, False)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pybase64
 
-from vlfast.data.files import read_lines
+from vlfast.data.files import read_entries, read_lines
 from vlfast.data.pickles import load_plain
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, image_number
@@ -80,20 +80,7 @@ class Detections:
 
 def read_vocabulary(path: Path) -> list[str]:
     """Each line's label: the first of its synonyms."""
-    labels = []
-    for number, line in read_lines(path):
-        try:
-            labels.append(re.split("[,\t]", line.decode())[0].strip('" ').lower())
-        except UnicodeDecodeError:
-            raise InputError(f"{path}, line {number} is not UTF-8. Save it as that.") from None
-    while labels and not labels[-1]:
-        labels.pop()
-    if "" in labels:
-        raise InputError(
-            f"{path}, line {labels.index('') + 1} has no label. Class k is line k, so a blank "
-            "line would shift the classes after it. Remove it, or name that class."
-        )
-    return labels
+    return [re.split("[,\t]", entry)[0].strip('" ').lower() for entry in read_entries(path)]
 
 
 def read_released_tags(

@@ -120,9 +120,13 @@ class VcrRecipe(Training):
         small = replace(
             self, epochs=3, batch_size=32, lr=5e-3, object_width=32, hidden=32, mlp_width=64
         )
-        if self.resnet:  # pictures take longer, and without dropout fewer are enough
-            return replace(small, epochs=2, batch_size=16, dropout=0.0, object_dropout=0.0)
-        return small
+        if not self.resnet:
+            return small
+        # Pictures take longer, and without dropout fewer are enough. That rate is high for a CNN.
+        share = self.layer4_rate and self.layer4_rate / 10
+        return replace(
+            small, epochs=2, batch_size=16, dropout=0.0, object_dropout=0.0, layer4_rate=share
+        )
 
     def with_demo(self, folder: Path) -> Self:
         if self.resnet:

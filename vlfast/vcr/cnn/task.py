@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlfast.engine.task import Group, Pass
+from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.cnn.batches import NO_CLASS, CnnReader
 from vlfast.vcr.settings import VcrRecipe
 from vlfast.vcr.task import VcrTask
@@ -21,6 +22,7 @@ LAYER4 = "cnn.after_roi_align."
 class CnnTask(VcrTask):
     def __init__(self, recipe: VcrRecipe, resume: Path | None = None) -> None:
         super().__init__(recipe, resume)
+        self.graphed &= use_kernel("class_graphs", self.model.output.weight)
         self.cnn_reader = CnnReader(self.reader)
         if self.validation and self.model.cnn:
             CnnReader(self.validation)  # refuses unknown classes now, and not after an epoch
