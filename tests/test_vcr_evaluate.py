@@ -117,6 +117,25 @@ def test_one_checkpoint_gives_one_accuracy(data, runs, tmp_path):
     assert not (tmp_path / "leaderboard.csv").exists()
 
 
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_each_task_averages_its_own_models(data, runs, tmp_path, split):
+    other = write_released(tmp_path / "other.th")
+    evaluate(runs, data, tmp_path / "ours", split=split)
+    evaluate([other], data, tmp_path / "other", split=split, subtask="rationale")
+    folders = tmp_path / "ours", tmp_path / "other"
+    run(Evaluation(scores=folders, weights=(3, 1), out=tmp_path / "both"))
+    ours, its, both = (np.load(tmp_path / n / "scores.npz") for n in ("ours", "other", "both"))
+    one, two = (torch.tensor(saved["rationale"]).softmax(-1) for saved in (ours, its))
+    np.testing.assert_allclose(np.exp(both["rationale"]), 0.75 * one + 0.25 * two, 1e-5)
+    assert np.array_equal(both["answer"], ours["answer"])
+
+    evaluate([runs[0], *runs], data, tmp_path / "twice", split=split)
+    twice, once = (leaderboard(tmp_path / name)[2] for name in ("twice", "ours"))
+    np.testing.assert_allclose(twice, once, 1e-5)
+    with pytest.raises(InputError, match="every answer model 0"):
+        run(Evaluation(scores=folders, weights=(0, 1), out=tmp_path / "both"))
+
+
 def test_released_files_go_by_position(worlds, data, runs, tmp_path, capsys):
     tab = write_released(tmp_path / "tab.th")
     r2c = write_released(tmp_path / "r2c.th", replace(SMALL, head="r2c"))

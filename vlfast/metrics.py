@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     Values = ArrayLike | Tensor
 
 RECALL_AT = (1, 5, 10)
+LOWER_IS_BETTER = {"mean_rank"}
 
 
 def visdial_metrics(

@@ -51,7 +51,7 @@ def load_scores(path: Path | str) -> Scores:
         scores.check()
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not a scores file: {problem}. {EVALUATE_AGAIN}") from None
     return scores

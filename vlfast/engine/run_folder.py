@@ -26,13 +26,13 @@ from vlfast.data.files import read_json
 from vlfast.engine import ranks
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
+from vlfast.metrics import LOWER_IS_BETTER
 from vlfast.scores import SCORES, Measured
 
 if TYPE_CHECKING:
     from vlfast.engine.tensorboard import Board
 
 FORMAT_VERSION = 1
-LOWER_IS_BETTER = {"mean_rank"}
 
 
 class RunFolder:

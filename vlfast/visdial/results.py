@@ -79,7 +79,9 @@ class RoundScores(Scores):
         table = {name: column[items] for name, column in split.items["rounds"].items()}
         samples = table["sample"]
         relevance = np.array([split.read(s, "relevance") for s in samples[table["dense"] > 0]])
-        return cls.of(scores, table, relevance, lambda item: split.read_json(samples[item]))
+        scored = cls.of(scores, table, relevance, lambda item: split.read_json(samples[item]))
+        scored.text["built_options"] = split.manifest.details["built_options"]
+        return scored
 
     @classmethod
     def of_ranks(cls, path: Path, dialogs_path: Path, dense_path: Path | None) -> Self:

@@ -1,0 +1,124 @@
+"""Reads what a report is about: runs, evaluations, checkpoints and scores files."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlfast.analysis.blocks import Label
+from vlfast.analysis.saved import OtherMethodError, load_scores, scores_file
+from vlfast.console import say
+from vlfast.data.files import decode_json, read_json
+from vlfast.errors import InputError
+from vlfast.scores import SCORES, Array, Scores
+from vlfast.visdial.results import SWEEP
+
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#b5519c", "#c99700", "#4aa8e0", "#5b3fa8", "#8c564b"
+LINES = "solid", "dashed", "dotted"
+LOG_LAYOUT = 'Each line is an object of numbers, with "step".'
+
+Columns = dict[str, Array]  # a log's values by name, with NaN where a line lacks one
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: Label
+    metrics: dict[str, float]
+    scores: Scores | None
+    remark: str = ""  # why it has no scores
+    settings: dict[str, Any] = field(default_factory=dict)
+    log: Columns = field(default_factory=dict)
+    validation: Columns = field(default_factory=dict)
+    sweep: Columns = field(default_factory=dict)
+
+    @property
+    def method(self) -> str:
+        if self.scores:
+            return self.scores.method
+        known = {"mrr": "visdial", "q_a": "vcr", "qa_r": "vcr"}
+        return next((known[name] for name in self.metrics if name in known), "other")
+
+
+def read_subjects(paths: Sequence[Path]) -> list[Subject]:
+    # Not resolved, so that RUN/best keeps its name.
+    absolute = {Path(os.path.abspath(path)): path for path in paths}  # noqa: PTH100
+    return [
+        _read(path, label(_name(own, list(absolute)), number))
+        for number, (own, path) in enumerate(absolute.items())
+    ]
+
+
+def label(name: str, number: int) -> Label:
+    turn, colour = divmod(number, len(COLOURS))
+    return Label(name, COLOURS[colour], LINES[turn % len(LINES)])
+
+
+def _name(path: Path, paths: list[Path]) -> str:
+    """The shortest ending of the path that tells it from the others."""
+    size = 2 if path.name in ("best", "last", SCORES) else 1
+    while sum(other.parts[-size:] == path.parts[-size:] for other in paths) > 1:
+        size += 1
+    return str(Path(*path.parts[-size:]))
+
+
+def _read(path: Path, label: Label) -> Subject:
+    if not path.is_dir():
+        saved = load_scores(path)
+        return Subject(label, saved.metrics(), saved)
+    if not any((path / name).exists() for name in ("log.jsonl", "metrics.json", SCORES)):
+        raise InputError(
+            f"{path} has no log.jsonl, metrics.json or {SCORES}. Name the --out of "
+            "`python -m vlfast.train` or `python -m vlfast.evaluate`."
+        )
+    scores, remark, metrics = None, "", {}
+    try:
+        scores = load_scores(path) if scores_file(path).exists() else None
+    except OtherMethodError:
+        pass
+    except InputError as error:  # the curves and metrics are still worth showing
+        say(remark := str(error))
+    if scores:
+        metrics = scores.metrics()
+    elif (path / "metrics.json").exists():
+        metrics = read_json(path / "metrics.json", dict[str, float], "It maps names to numbers.")
+    sweep = read_json(path / SWEEP, list[dict[str, float]]) if (path / SWEEP).exists() else []
+    log, validation = _log(path / "log.jsonl"), _log(path / "validation.jsonl")
+    return Subject(
+        label, metrics, scores, remark, _settings(path), log, validation, _columns(sweep)
+    )
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    path = folder / "config.toml"
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. Restore the file that the run wrote.") from None
+
+
+def _log(path: Path) -> Columns:
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    if lines and not lines[-1].rstrip().endswith(b"}"):  # the run is still writing it
+        lines.pop()
+    schema = dict[str, float]
+    try:
+        records = decode_json(b"[%s]" % b",".join(lines), list[schema], str(path), LOG_LAYOUT)  # type: ignore[valid-type]
+    except InputError:  # line by line is slower, but names the culprit and allows blank ones
+        records = [
+            decode_json(line, schema, f"{path}, line {number}", LOG_LAYOUT)
+            for number, line in enumerate(lines, 1)
+            if line.strip()
+        ]
+    columns = _columns(records)
+    if records and np.isnan(columns.get("step", np.nan)).any():
+        raise InputError(f"{path} has a line without a step. {LOG_LAYOUT}")
+    return columns
+
+
+def _columns(records: list[dict[str, float]]) -> Columns:
+    names = {name: None for keys in dict.fromkeys(map(tuple, records)) for name in keys}
+    return {name: np.array([record.get(name, np.nan) for record in records]) for name in names}
