@@ -121,9 +121,9 @@ def test_an_interval_is_as_wide_as_the_spread_between_dialogs():
     for model in scores, alike:
         found, metrics = intervals(model), model.metrics()
         for name, values in model.values().items():
-            by_dialog = np.nanmean(values.reshape(400, 3), 1)
+            by_dialog = np.ma.masked_invalid(values.reshape(400, 3)).mean(1).compressed()
             assert found[name].value == pytest.approx(metrics[name], abs=1e-12)
-            width = 2 * 1.96 * by_dialog.std() / 20
+            width = 2 * 1.96 * by_dialog.std() / np.sqrt(len(by_dialog))
             assert found[name].high - found[name].low == pytest.approx(width, rel=0.1)
     assert intervals(scores) == intervals(scores) != intervals(scores, seed=1)
 

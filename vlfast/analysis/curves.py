@@ -93,7 +93,7 @@ def _by_time(runs: list[Subject]) -> Iterator[Chart]:
 def _speed(run: Subject) -> Series:
     series = _curve(run, run.log["step"], run.log["seconds"])
     with np.errstate(divide="ignore"):
-        return series._replace(y=np.divide(run.settings.get("batch_size", 1), series.y))
+        return series._replace(y=np.divide(float(run.settings.get("batch_size", 1)), series.y))
 
 
 def _curve(run: Subject, x: Array, y: Array) -> Series:

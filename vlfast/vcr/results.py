@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,12 @@ from vlfast.vcr.settings import ACCURACIES
 
 if TYPE_CHECKING:
     from vlfast.vcr.batches import ItemReader
+
+
+Described = tuple[dict[str, Array], dict[str, Any]]
+
+# Kept between a run's validations, since reading every question can take longer than scoring it.
+_described: "WeakKeyDictionary[ItemReader, Described]" = WeakKeyDictionary()
 
 
 class QuestionScores(Scores):
@@ -31,23 +38,12 @@ class QuestionScores(Scores):
     @classmethod
     def of(cls, logits: Array, reader: "ItemReader") -> Self:
         """From `score_items`' result."""
-        split, task = reader.split, reader.task
-        records = map(split.read_json, range(split.manifest.samples))
-        found = (q | {"image": record["image"]} for record in records for q in record["questions"])
-        questions = sorted(found, key=lambda question: question["question"])
-        ids, count = [question["annot_id"] for question in questions], len(questions)
-        labels = {f"{name}_label": split.items[name]["label"][:count] for name in TASKS}
-        arrays = labels | {
-            "annot_id": np.array(ids),
-            "image_id": np.array([question["image"] for question in questions]),
-            "question_type": np.array([question_type(q["tokens"]) for q in questions]),
-            task: logits if len(logits) == count else logits.reshape(count, CHOICES, CHOICES),
-            f"{task}_tags": _tag_counts(reader).reshape(count, -1, 2, 1 + CHOICES),
-        }
-        answers = labels["answer_label"]
-        places = sample(ids) if answers[0] >= 0 else []
-        examples = {ids[n]: _example(reader, n, questions[n], answers[n]) for n in places}
-        return cls(arrays, {task: examples})
+        if reader not in _described:
+            _described[reader] = _describe(reader)
+        labels, examples = _described[reader]
+        count = len(labels["annot_id"])
+        logits = logits if len(logits) == count else logits.reshape(count, CHOICES, CHOICES)
+        return cls(labels | {reader.task: logits}, {reader.task: examples})
 
     @property
     def labelled(self) -> bool:
@@ -115,6 +111,31 @@ class QuestionScores(Scores):
         return self.metrics()
 
 
+def _describe(reader: "ItemReader") -> Described:
+    """All the arrays but the logits, and the examples."""
+    split = reader.split
+    rows = sorted(
+        (
+            question["question"],
+            question["annot_id"],
+            record["image"],
+            question_type(question["tokens"]),
+        )
+        for record in map(split.read_json, range(split.manifest.samples))
+        for question in record["questions"]
+    )
+    _, ids, images, types = zip(*rows, strict=True)
+    arrays = {f"{task}_label": split.items[task]["label"][: len(ids)] for task in TASKS} | {
+        "annot_id": np.array(ids),
+        "image_id": np.array(images),
+        "question_type": np.array(types),
+        f"{reader.task}_tags": _tag_counts(reader).reshape(len(ids), -1, 2, 1 + CHOICES),
+    }
+    answers = arrays["answer_label"]
+    places = sample(ids) if answers[0] >= 0 else []
+    return arrays, {ids[item]: _example(reader, item, answers[item]) for item in places}
+
+
 def _kinds(reader: "ItemReader", items: Array) -> Array:
     """Of the items' words, back to back: 0 if not grounded, 1 in a tag, 2 for a new tag."""
     tags = reader.tags(items)
@@ -130,9 +151,10 @@ def _tag_counts(reader: "ItemReader") -> Array:
     return np.stack([part.reshape(-1, 2 * CHOICES)[:, CHOICES - 1 :] for part in counts], 1)
 
 
-def _example(
-    reader: "ItemReader", item: int, question: dict[str, Any], answer: int
-) -> list[list[tuple[str, str]]]:
+def _example(reader: "ItemReader", item: int, answer: int) -> list[list[tuple[str, str]]]:
+    records = reader.split.read_json(reader.table["sample"][item])["questions"]
+    question = next(one for one in records if one["question"] == reader.table["question"][item])
+
     def words(sentence: Sentence) -> list[str]:
         return [
             word if isinstance(word, str) else f"{question['objects'][word]} {word + 1}"
