@@ -10,7 +10,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "export", "shard"])
+@pytest.mark.parametrize("command", ["train", "evaluate", "export", "report", "shard"])
 def test_help_imports_no_torch(command):
     result = python("-X", "importtime", "-m", f"vlfast.{command}", "--help")
     assert result.returncode == 0
