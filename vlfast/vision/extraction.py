@@ -1,5 +1,8 @@
 """The stored regions of a list of images, from a detector on one device or several."""
 
+import multiprocessing
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -149,6 +152,7 @@ class _Shares(IterableDataset[Members | InputError]):
     def __iter__(self) -> Iterator[Members | InputError]:
         worker = get_worker_info()
         assert worker is not None
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         device = self._devices[worker.id]
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -157,6 +161,14 @@ class _Shares(IterableDataset[Members | InputError]):
             yield from extract(_detector(self._flags, device), share)
         except InputError as error:
             yield error  # raised, it would reach the user with a traceback in its message
+
+
+def _end_with_parent() -> None:
+    """After `kill -9` a worker would hold its GPU for ever, waiting to hand over its results."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _unchanged(members: Any) -> Any:
