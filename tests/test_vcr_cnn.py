@@ -169,7 +169,8 @@ def test_cuda_follows_the_cpu(world, monkeypatch, tmp_path, name):
         task = trainer.task
         scores = score_items(task.model.eval(), task.validation, task.recipe)
         losses, grads = gradients(trainer)
-        return torch.from_numpy(scores), losses, torch.cat([g.flatten() for g in grads.values()])
+        flat = torch.cat([grads[key].flatten() for key in sorted(grads)])  # bf16 reorders them
+        return torch.from_numpy(scores), losses, flat
 
     cases = ("cpu", "float32"), ("cpu", "bf16"), ("cuda", "float32"), ("cuda", "bf16")
     for exact, *others in zip(*(outcome(*case) for case in cases), strict=True):
