@@ -90,9 +90,8 @@ def write_world(folder: Path, split: str, long: bool = False) -> tuple[Path, Pat
     dialogs, dense, lines = [], [], []
     for image_id in range(place * 10**6, place * 10**6 + DIALOGS[split]):
         objects = [OBJECTS.index(rng.choice(names)) for names in KINDS.values()]
-        rounds = []
+        picked, rounds = int(rng.integers(len(KINDS))), []
         for _ in range(REPEATS if long else 1):
-            picked = int(rng.integers(len(KINDS)))
             options = rng.permutation(len(OPTIONS))
             right = options // len(ENDINGS) == objects[picked]
             true = int(rng.choice(options[right]))
