@@ -272,6 +272,7 @@ MINE = "\ndef mine(): return A(**vars(recipes.visdial_base()))"
 @pytest.mark.parametrize(
     ("code", "message"),
     [
+        ("def mine(:", r"not valid Python.*mine\.py, line 8"),
         ("def other(): pass", "functions: other"),
         ("def mine(x): pass", "takes the argument x"),
         ("def mine(): pass", "returned a NoneType"),

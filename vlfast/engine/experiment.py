@@ -6,7 +6,6 @@ that was named.
 """
 
 import hashlib
-import importlib.util
 import inspect
 import sys
 from dataclasses import dataclass, fields
@@ -82,12 +81,12 @@ class Experiment:
 
 
 def names_a_file(text: str) -> bool:
-    return split_name(text)[0].suffix == ".py"
+    return split_name(text)[0].suffix.lower() == ".py"
 
 
 def split_name(text: str) -> tuple[Path, str]:
     """FILE.py:NAME, or FILE.py with an empty name."""
-    file, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    file, _, name = (text, "", "") if text.lower().endswith(".py") else text.rpartition(":")
     return Path(file), name
 
 
@@ -160,22 +159,25 @@ def _check_class(recipe: Training, path: Path) -> None:
 
 
 def _run(path: Path) -> ModuleType:
-    if path.suffix != ".py" or not path.is_file():
+    if path.suffix.lower() != ".py" or not path.is_file():
         raise InputError(f"There is no Python file {path}. --recipe names an experiment's FILE.py.")
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # last, so that its neighbours import but shadow nothing
-    spec = importlib.util.spec_from_file_location(f"recipe_{_digest(path)[:16]}", path)
-    assert spec is not None and spec.loader is not None
-    if spec.name not in sys.modules or sys.modules[spec.name].__file__ != spec.origin:
+    name, file = f"recipe_{_digest(path)[:16]}", str(path.absolute())
+    if name not in sys.modules or sys.modules[name].__file__ != file:
+        try:  # not imported, since cached bytecode misses an edit within one second
+            code = compile(path.read_bytes(), file, "exec")
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{path} is not valid Python: {error}.") from None
         # Dataclasses, the help text and the ranks' pickles all look the module up by name.
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = file
         try:
-            # Not through the loader, whose cached bytecode misses an edit within one second.
-            exec(compile(path.read_bytes(), str(spec.origin), "exec"), vars(module))
+            exec(code, vars(module))
         except BaseException:
-            del sys.modules[spec.name]
+            del sys.modules[name]
             raise
-    return sys.modules[spec.name]
+    return sys.modules[name]
 
 
 def _digest(path: Path) -> str:
