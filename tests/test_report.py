@@ -193,18 +193,14 @@ def test_a_run_keeps_the_scores_of_its_best_checkpoint(shards, tiny, tmp_path):
         assert all(table.rows == alone[name].rows for name, table in examples.items())
 
 
-def test_vcr_tasks_give_q_ar_and_examples_with_new_tags(tmp_path):
+def test_vcr_runs_give_q_ar_and_examples_with_new_tags(tmp_path):
+    vcr_helpers.World("train").write(tmp_path)
     world = vcr_helpers.World("val", 30, 1)
     world.write(tmp_path)
-    runs = tuple(tmp_path / name for name in ("answer", "rationale"))
-    models = tuple(vcr_helpers.write_released(tmp_path / f"{n}.th", seed=n) for n in range(2))
-    for run, model in zip(runs, models, strict=True):
-        evaluate.run(
-            evaluate.Evaluation(checkpoint=(model,), subtask=run.name, data=tmp_path, out=run)
-        )
-    metrics = evaluate.run(
-        evaluate.Evaluation(checkpoint=models, data=tmp_path, out=tmp_path / "a")
-    )
+    runs = tuple(tmp_path / name for name in ("tabvcr_answer", "tabvcr_rationale"))
+    for run in runs:
+        train(run.name, vcr_helpers.recipe(run.name, tmp_path, out=run, epochs=1))
+    metrics = evaluate.run(evaluate.Evaluation(checkpoint=runs, data=tmp_path, out=tmp_path / "a"))
     assert evaluate.run(evaluate.Evaluation(scores=runs, out=tmp_path / "b")) == metrics
 
     found = blocks(*runs)
@@ -221,7 +217,7 @@ def test_vcr_tasks_give_q_ar_and_examples_with_new_tags(tmp_path):
             marked += len(expected)
         assert [choice.right for choice in example.choices].index(True) == question.rationale_label
         (chosen,) = (pair for choice in example.choices for pair in choice.chosen_by)
-        assert chosen[0].name == "rationale"
+        assert chosen[0].name == "tabvcr_rationale"
     assert Page(*runs, out=tmp_path / "page.html").tags["mark"] > marked > 0
 
 

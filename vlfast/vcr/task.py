@@ -18,6 +18,7 @@ from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.batches import Batch, ItemReader, open_split
 from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.vcr.evaluation import validation
 from vlfast.vcr.model_inputs import Inputs
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.scoring import score_items
@@ -85,8 +86,7 @@ class VcrTask:
     def validate(self) -> dict[str, float] | None:
         if self.validation is None:
             return None
-        chosen = score_items(self.model, self.validation, self.recipe).argmax(1)
-        return {self.recipe.select: float((chosen == self.validation.table["label"]).mean())}
+        return validation(score_items(self.model, self.validation, self.recipe), self.validation)
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         save_checkpoint(self.description, weights, folder)
