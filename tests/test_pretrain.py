@@ -10,6 +10,7 @@ from helpers import TINY, TOKENIZER, gradients, read_log, recipe, write_checkpoi
 from pretrain_helpers import ANSWERS, vqa_records, write_cc, write_vqa
 from processes import results
 from safetensors.torch import load_file, save_file
+from streaming_helpers import serve
 from test_distributed import three_updates
 from test_fused_model import Rerun, error, sized
 
@@ -220,11 +221,15 @@ def test_three_ranks_make_the_updates_of_one_process(settings, tmp_path):
 
 
 @BOTH
-def test_a_resumed_run_is_the_whole_one_and_evaluate_agrees(settings, data, name, tmp_path):
+def test_a_run_resumes_exactly_from_a_server_and_evaluate_agrees(settings, data, name, tmp_path):
     run = settings(name, steps=8, lr=1e-3, validate_every=4)
     metrics = train(name, replace(run, out=tmp_path / "whole"))
-    for stop in 4, None:
-        train(name, replace(run, out=tmp_path / "parts", max_steps=stop))
+    train(name, replace(run, out=tmp_path / "parts", max_steps=4))
+    with serve(data[name]) as server:
+        train(
+            name,
+            replace(run, out=tmp_path / "parts", data=server.url, cache_dir=tmp_path / "cache"),
+        )
     weights = (load_file(tmp_path / out / "last/model.safetensors") for out in ("whole", "parts"))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     given = {"checkpoint": (tmp_path / "whole",), "data": data[name], "out": tmp_path / "scores"}

@@ -13,6 +13,7 @@ def cc_pretrain() -> CcRecipe:
         **asdict(LIMITS[CC]),
         batch_size=512,
         epochs=10,
+        shuffle_window=16,  # of some 3,300 shards, each a random draw; all could not stay open
         lr=1e-4,
         warmup=0.1,
         adam="bert",
