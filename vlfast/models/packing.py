@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.models.examples import Image, Piece
@@ -166,10 +167,14 @@ def _targets(images: list[Image], chosen: Ints, rows: int) -> Tensor:
 
 def _average_regions(features: NDArray[Any], images: list[Image]) -> None:
     """Sets each whole-image row to its regions' mean. NumPy is far slower at this in float16."""
-    counts = [len(image.boxes) for image in images]
-    for rows in torch.from_numpy(features[: sum(counts)]).split(counts):
-        if len(rows) > 1:
-            torch.mean(rows[1:], 0, out=rows[0])
+    counts = np.array([len(image.boxes) - 1 for image in images])
+    firsts = counts.cumsum() - counts
+    wholes = firsts + np.arange(len(images))
+    regions = np.delete(np.arange(len(images) + counts.sum()), wholes)
+    shares = (1 / counts.repeat(counts)).astype(features.dtype)  # a plain sum could overflow
+    rows, table, offsets, weights = map(torch.from_numpy, (regions, features, firsts, shares))
+    means = functional.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights)
+    features[wholes[counts > 0]] = means.numpy()[counts > 0]
 
 
 def stack_rows(arrays: list[NDArray[Any]], rows: int) -> NDArray[Any]:
