@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from helpers import TOKENIZER
+from PIL import Image
 from pretrain_helpers import (
     ANSWERS,
     CLASSES,
@@ -18,6 +19,7 @@ from pretrain_helpers import (
     write_json,
     write_vqa,
 )
+from vision_helpers import write_detector
 
 from vlfast.data import writer
 from vlfast.data.reader import Split
@@ -132,6 +134,20 @@ def test_rows_without_an_image_of_their_own_are_skipped_and_counted(tmp_path, ca
     for flags, message in (others, "no features"), (RegionFlags(), "needs the images' regions"):
         with pytest.raises(InputError, match=message):
             shard_cc(tmp_path / "c.tsv", tmp_path, "val", TOKENIZER, flags)
+
+
+def test_failed_downloads_are_skipped_when_extracting(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    (tmp_path / "c.tsv").write_text("".join(f"w{at}\t{url(at)}\n" for at in range(3)))
+    Image.new("RGB", (80, 60), "teal").save(folder / f"{image_id(url(1))}.jpg")
+    (folder / f"{image_id(url(2))}.jpg").write_text("<html>Not found</html>")
+    detector = str(write_detector(tmp_path / "detector"))
+    regions = RegionFlags(images=(folder,), detector=detector, boxes=3)
+    shard_cc(tmp_path / "c.tsv", tmp_path, "train", TOKENIZER, regions)
+    split = Split(tmp_path, "train")
+    assert stored(split) == [(image_id(url(1)), pieces("w1"))]
+    assert split.manifest.details["rows_without_image"] == 2
 
 
 def test_a_stopped_conversion_resumes_to_the_same_split(tmp_path, monkeypatch, capsys):

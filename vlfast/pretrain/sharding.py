@@ -161,7 +161,7 @@ def _write(
     pieces, offsets = tokenizer.encode(texts)
     pieces = pieces.astype(np.uint16) if tokenizer.size <= 2**16 else pieces
 
-    kept = writer.resume(**source.inputs, images=images, word_pieces=(pieces, offsets, bounds))
+    kept = writer.resume(**source.inputs, image_ids=images, word_pieces=(pieces, offsets, bounds))
     with progress("Sharding", len(images), "images", kept) as advance:
         for sample, members in enumerate(source.starting_at(kept), kept):
             first, end = bounds[sample : sample + 2].tolist()
