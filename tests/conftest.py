@@ -2,7 +2,23 @@ import os
 import shutil
 from pathlib import Path
 
+import joblib
 import pytest
+
+MOST_WORKERS = 8  # each holds torch, and some tests start more processes
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(joblib.cpu_count(), MOST_WORKERS)
+
+
+def pytest_configure(config):
+    if workers := getattr(config.option, "numprocesses", None):
+        # Workers share the cores, and inherit this before they import torch.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(joblib.cpu_count() // workers, 1)))
+        if config.option.dist == "load":
+            config.option.dist = "worksteal"  # keeps a module's tests, and fixtures, together
 
 
 @pytest.fixture(scope="session")
