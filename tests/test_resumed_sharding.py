@@ -13,7 +13,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import webdataset  # noqa: F401  (once, not in each fork)
 from data_files import random_regions, small_dialogs, small_tokenizer, tsv_line, write_json
 from helpers import TINY, write_checkpoint
 from test_vcr_sharding import GOLDEN, Released, number

@@ -9,13 +9,17 @@ import io
 import os
 import re
 import shutil
+import sys
 import tarfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import filelock
@@ -95,6 +99,20 @@ def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
         header, {"descr": dtype, "fortran_order": False, "shape": shape}
     )
     return header.getvalue()
+
+
+@functools.cache
+def _tar_writer() -> Any:
+    """webdataset's, imported under another package name: its own `__init__` imports torch."""
+    package = sys.modules["_webdataset"] = ModuleType("_webdataset")
+    package.__path__ = find_spec("webdataset").submodule_search_locations  # type: ignore[union-attr, assignment]
+
+    class TarWriter(import_module("_webdataset.writer").TarWriter):  # type: ignore[misc]
+        @staticmethod
+        def tarmode(*_: object) -> str:
+            return "w"  # the default, "w|", copies what is left of a member for every 10 KB
+
+    return TarWriter
 
 
 class SplitWriter:
@@ -273,16 +291,9 @@ class SplitWriter:
         return start
 
     def _open_shard(self, begun: bytes = b"") -> None:
-        import webdataset  # slow: it imports torch
-
-        class TarWriter(webdataset.TarWriter):  # type: ignore[misc]
-            @staticmethod
-            def tarmode(*_: object) -> str:
-                return "w"  # the default, "w|", copies what is left of a member for every 10 KB
-
         self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
         self._file.write(begun)
-        self._tar = TarWriter(self._file, encoder=False, mtime=0)
+        self._tar = _tar_writer()(self._file, encoder=False, mtime=0)
         self._tar.tarstream.copybufsize = BLOCK_BYTES
         self._tar.tarstream.format = tarfile.USTAR_FORMAT  # whose headers are always one block
 
