@@ -13,11 +13,12 @@ from data_files import (
     write_json,
 )
 
-from vlfast import shard
+from vlfast import scores, shard
 from vlfast.data.reader import Split
 from vlfast.data.regions import region_rows
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.visdial import sharding
+from vlfast.visdial.results import RoundScores
 from vlfast.visdial.sharding import shard_visdial
 
 
@@ -173,3 +174,26 @@ def test_the_command(tmp_path, monkeypatch):
         run("")
     run("--features a.tsv b.tsv --feature-source mine --overwrite")
     assert Split("data", "val").manifest.feature_source == "mine"
+
+
+def test_option_text_is_kept_for_all_that_a_report_quotes(golden, tmp_path, monkeypatch):
+    content = json.loads((golden / "dialogs_val.json").read_text())
+    first = content["data"]["dialogs"][0]
+    content["data"]["dialogs"] = [first | {"image_id": image} for image in range(30)]
+    dialogs = write_json(tmp_path / "dialogs.json", content)
+    last = max(set(range(30)) - set(scores.sample(range(30), 12)))
+    dense = [{"image_id": last, "round_id": 2, "relevance": [1] * 100}]
+    dense = write_json(tmp_path / "dense.json", dense)
+    for name, quoted in ("all", 30), ("few", 12):
+        monkeypatch.setattr(sharding, "QUOTED", quoted)
+        shard_visdial(dialogs, tmp_path, name, small_tokenizer(), dense)
+    full, few = (Split(tmp_path, name) for name in ("all", "few"))
+    kept = [sample for sample in range(30) if few.read_json(sample) == full.read_json(sample)]
+    assert len(kept) == 13 and last in kept
+
+    def text(split, items):
+        return RoundScores.of_split(np.zeros((len(items), 100)), split, items).text
+
+    samples = few.items["rounds"]["sample"]
+    assert text(few, np.arange(len(samples))) == text(full, np.arange(len(samples)))
+    assert text(few, np.flatnonzero(~np.isin(samples, kept)))["dialogs"] == []

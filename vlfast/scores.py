@@ -123,10 +123,10 @@ class Measured(dict[str, float]):
         return dict, (dict(self),)  # only the metrics pass between processes
 
 
-def sample(ids: Sequence[object]) -> list[int]:
+def sample(ids: Sequence[object], count: int = EXAMPLES) -> list[int]:
     """The places of a uniform sample. It depends on the ids alone, so all models share it."""
     draws = [hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in ids]
-    return sorted(range(len(ids)), key=draws.__getitem__)[:EXAMPLES]
+    return sorted(range(len(ids)), key=draws.__getitem__)[:count]
 
 
 def join(members: Sequence[S], partial: bool = False) -> list[S]:

@@ -64,6 +64,8 @@ class RoundScores(Scores):
         answered = np.flatnonzero(table["gt_index"] >= 0)
         images, firsts = np.unique(table["image_id"][answered], return_index=True)
         examples = [dialog(item) for item in answered[firsts[sample(images.tolist())]].tolist()]
+        # Shards keep the options' text of few dialogs, and a small part of a split may miss them.
+        examples = [one for one in examples if any("options" in turn for turn in one["dialog"])]
         shape = len(dense), scores.shape[1]
         arrays = {name: table[name] for name in ("image_id", "round_id", "gt_index")} | {
             "scores": scores,

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast import scores
 from vlfast.console import progress, say
 from vlfast.data.features import Members
 from vlfast.data.sources import RegionFlags
@@ -21,6 +22,9 @@ from vlfast.visdial.options import build_options
 
 METHOD = "visdial"
 CHUNK = 16384  # rounds whose options are measured at a time
+# The text of a dialog's options is over half of its sample, and only reports read it. Dense dialogs
+# keep it, and so do this many: the first in the order that reports draw their examples in.
+QUOTED = 1000
 
 
 def shard_visdial(
@@ -61,11 +65,13 @@ def shard_visdial(
             **(source.inputs if source else {}),
         )
         images = source.starting_at(kept) if source else itertools.repeat({}, len(image_ids) - kept)
+        quoted = {*relevance, *scores.sample(image_ids, QUOTED)}
         no_relevance = np.empty(0, np.float32)
         with progress(f"Sharding {split}", len(image_ids), "dialogs", kept) as advance:
             for sample, image in enumerate(images, kept):
                 arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
-                writer.add(f"{image_ids[sample]:012d}", text.record(sample), arrays | image)
+                record = text.record(sample, sample in quoted)
+                writer.add(f"{image_ids[sample]:012d}", record, arrays | image)
                 advance()
 
         rounds = text.items()
@@ -103,7 +109,6 @@ class _Text:
         # [rounds, 2, 2]; an unknown answer, -1, is the empty string added above.
         self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
         self.bounds = dialogs.scored_starts
-        self.answer_texts = np.array(dialogs.answers, object)
 
     def members(self, sample: int) -> Members:
         start, end = self.dialogs.starts[sample : sample + 2]
@@ -115,7 +120,7 @@ class _Text:
         places += np.arange(len(places))
         return {"tokens": self.ids.take(places), "offsets": np.append(0, ends).astype(np.int32)}
 
-    def record(self, sample: int) -> dict[str, Any]:
+    def record(self, sample: int, with_options: bool) -> dict[str, Any]:
         dialogs = self.dialogs
         start, end = dialogs.starts[sample : sample + 2].tolist()
         rounds: list[dict[str, Any]] = [
@@ -131,10 +136,9 @@ class _Text:
                 strict=True,
             )
         ]
-        rows = slice(*self.bounds[sample : sample + 2])
-        options = self.answer_texts.take(dialogs.options[rows]).tolist()
-        for position, texts in zip(dialogs.scored[rows].tolist(), options, strict=True):
-            rounds[position - start]["options"] = texts
+        for row in range(*self.bounds[sample : sample + 2]) if with_options else ():
+            options = [dialogs.answers[option] for option in dialogs.options[row].tolist()]
+            rounds[dialogs.scored[row] - start]["options"] = options
         return {
             "image_id": dialogs.image_ids.item(sample),
             "caption": dialogs.captions[sample],
