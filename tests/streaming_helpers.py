@@ -30,7 +30,9 @@ class Handler(BaseHTTPRequestHandler):
         path = server.root / name
         if fault == "stall":
             time.sleep(0.3)
-        if fault in ("drop", "stall"):
+        if fault == "hang":
+            server.closing.wait()
+        if fault in ("drop", "stall", "hang"):
             return
         if isinstance(fault, int) or not path.is_file():
             return self.send_error(fault if isinstance(fault, int) else 404)
@@ -62,11 +64,13 @@ def serve(root, fault=lambda name, count: None):
         server.root, server.fault, server.watch = root, fault, lambda: None
         server.requests, server.faults, server.credentials = Counter(), Counter(), set()
         server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
+        server.closing = threading.Event()
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()
             thread.join()
 

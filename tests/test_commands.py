@@ -36,3 +36,39 @@ def test_bad_input_ends_in_a_message(arguments, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "train --recipe visdial_base --dta https://user:hunter2@127.0.0.1/a",
+        "train --recipe visdial_base --seed http://127.0.0.1/a?signature=hunter2",
+        "train --recipe visdial_base --data --dta=https://user:hunter2@127.0.0.1/a",
+        "evaluate --out unused --dat=https://user:hunter2@127.0.0.1/a",
+        "evaluate --out unused --scores https://user:hunter2@127.0.0.1/a",
+        "export --checkpoint a --out unused --data https://user:hunter2@127.0.0.1/a",
+        "report a --out unused.html --data=https://user:hunter2@127.0.0.1/a",
+        "shard cc --data https://user:hunter2@127.0.0.1/a",
+    ],
+)
+def test_a_misplaced_address_is_not_repeated(arguments):
+    command, *flags = arguments.split()
+    result = python("-m", f"vlfast.{command}", *flags)
+    assert result.returncode != 0
+    assert f"Argument {len(flags)} is an address" in result.stderr
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("joint", [" ", "="])
+def test_data_takes_an_address_with_credentials(joint):
+    data = f"--data{joint}https://user:hunter2@127.0.0.1/a".split()
+    result = python("-m", "vlfast.train", "--recipe", "visdial_dense", *data)
+    assert "--init RUN/best" in result.stderr  # a later check, which needs no server
+
+
+def test_sharding_imports_no_torch(golden, tmp_path):
+    (tmp_path / "vocab.txt").write_text("[CLS]\n[SEP]\n[MASK]\n[UNK]\n")
+    flags = "--dialogs", golden / "dialogs_val.json", "--text-encoder", tmp_path, "--split", "val"
+    result = python("-X", "importtime", "-m", "vlfast.shard", "visdial", *flags, "--out", tmp_path)
+    assert result.returncode == 0
+    assert " torch\n" not in result.stderr

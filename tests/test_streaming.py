@@ -2,24 +2,31 @@
 
 import base64
 import errno
+import json
 import multiprocessing
+import os
 import shutil
+import signal
 import tempfile
 import threading
 import time
 import tomllib
+from collections import Counter
+from concurrent import futures
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import fsspec
 import helpers
+import processes
 import pytest
 import vcr_helpers
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.registry import _registry
 from streaming_helpers import FAULTS, cached_bytes, flaky, read_at_random, serve
 
-from vlfast import evaluate
+from vlfast import evaluate, stopping
 from vlfast.arguments import parse_recipe
 from vlfast.data import download, writer
 from vlfast.data.address import locate
@@ -383,3 +390,63 @@ def test_an_index_stays_while_its_split_is_open(root, tmp_path):
         del split
         indexes.open(entry("b")).close()
         assert not path.exists()
+
+
+def signal_in_a_wait(number, server_has_hung):
+    """Signals this process once it has waited for a shard, with the server hung, for 0.5 s."""
+    os.environ["no_proxy"] = "*"
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    Split.hold = lambda *_: None  # which would meet the shard on the main thread
+    polls = Counter()
+
+    def wait(waited, seconds):
+        polls[waited[0]] += server_has_hung.exists()
+        if polls[waited[0]] == 10 and not polls["sent"]:
+            polls["sent"] = 1
+            os.kill(os.getpid(), number)
+        return futures.wait(waited, seconds)
+
+    stopping.wait = wait
+
+
+def signalled(root, folder, count, number, hung, command, flags):
+    def fault(name, _):
+        if name == hung:
+            (folder / "hung").touch()
+            return "hang"
+
+    prepare = partial(signal_in_a_wait, number, folder / "hung")
+    with serve(root, fault) as server:
+        flags = [*flags, "--data", server.url, "--cache-dir", folder / "cache"]
+        return processes.run(count, folder, processes.command, command, flags, prepare)
+
+
+@pytest.mark.parametrize(("count", "number"), [(None, signal.SIGINT), (2, signal.SIGTERM)])
+def test_a_signal_ends_the_wait_for_a_shard_and_loses_no_step(root, tiny, tmp_path, count, number):
+    def flags(out):
+        common = "--recipe visdial_base --batch-size 2 --steps 12 --shuffle-window 1 --device cpu"
+        return [*common.split(), "--workers", 1, "--init", tiny, "--out", tmp_path / out]
+
+    split = Split(root, "train")
+    shards = split.sample_shards[split.items["rounds"]["sample"]]
+    order = Order(shards, 2, 0, 1)
+    needs = [set(shards[order.batch(step)[1]].tolist()) for step in range(12)]
+    late = min(set.union(*needs) - needs[0])
+    done = next(step for step, needed in enumerate(needs) if late in needed)
+
+    hung = f"train/shard-{late:06d}.tar"
+    statuses, outputs = signalled(root, tmp_path, count, number, hung, "train", flags("run"))
+    assert statuses == [128 + number] * (count or 1), outputs
+    assert f"Stopped after step {done}." in outputs[0]
+    assert json.loads((tmp_path / "run/last/training.json").read_text())["step"] == done
+    for out in "run", "unbroken":
+        processes.succeed(
+            count, tmp_path, processes.command, "train", [*flags(out), "--data", root]
+        )
+    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
+
+
+def test_ctrl_c_ends_the_wait_of_an_evaluation(root, tiny, tmp_path):
+    flags = ["--checkpoint", tiny, "--out", tmp_path / "out", "--split", "train"]
+    statuses, outputs = signalled(root, tmp_path, None, signal.SIGINT, SHARD, "evaluate", flags)
+    assert statuses == [130] and "Traceback" not in outputs[0], outputs

@@ -1,15 +1,21 @@
 """What commands show: notices, progress bars and errors, all on standard error."""
 
 import functools
+import itertools
+import math
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from vlfast import stopping
 from vlfast.errors import InputError
 
 LOG_FILE_INTERVAL = 30.0  # seconds between progress lines where a bar cannot be redrawn
+UPDATE_INTERVAL = 0.1  # seconds; an update costs as much as writing a small sample
+WITH_SECRETS = re.compile(r"\w:/.*[@?#]", re.DOTALL)  # an address with a user or a query
 
 _muted = False
 
@@ -64,29 +70,59 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
         speed_estimate_period=300,
     )
     task = bar.add_task(title, total=total, completed=done, status="")
-    start = printed = time.monotonic()
-    advanced = 0
+    start = printed = latest = time.monotonic()
+    advanced, updated, last_note = 0, -math.inf, ""
+
+    def update() -> None:
+        rate = advanced / max(latest - start, 1e-9)
+        status = f"{rate:,.{2 * (rate < 100)}f} {unit}/s {last_note}"
+        bar.update(task, completed=done + advanced, status=status)
 
     def advance(count: int = 1, note: str = "") -> None:
-        nonlocal advanced, printed
-        advanced += count
-        now = time.monotonic()
-        rate = advanced / max(now - start, 1e-9)
-        bar.update(task, advance=count, status=f"{rate:,.{2 * (rate < 100)}f} {unit}/s {note}")
-        if not console.is_terminal and now - printed > LOG_FILE_INTERVAL:
-            console.print(bar)
-            printed = now
+        nonlocal advanced, latest, last_note, printed, updated
+        advanced, latest, last_note = advanced + count, time.monotonic(), note
+        if latest - updated >= UPDATE_INTERVAL:
+            update()
+            updated = latest
+            if not console.is_terminal and latest - printed > LOG_FILE_INTERVAL:
+                console.print(bar)
+                printed = latest
 
     with bar:
-        yield advance
+        try:
+            yield advance
+        finally:
+            if advanced:
+                update()
 
 
-def run_command(main: Callable[[], None]) -> None:
-    """Runs a command. What the user can fix ends in a message, not a traceback."""
+def run_command(main: Callable[[], None], local: bool = False) -> None:
+    """Runs a command. What the user can fix ends in a message, not a traceback.
+
+    Unless it is `local`, it takes an address as --data.
+    """
     try:
-        main()
+        _refuse_stray_secrets(sys.argv[1:], local)
+        with stopping.on_interrupt():
+            main()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         say("Interrupted.")
         sys.exit(130)
+
+
+def _refuse_stray_secrets(arguments: Sequence[str], local: bool) -> None:
+    """The parser's messages, and those about paths, would repeat them."""
+    for number, (before, argument) in enumerate(itertools.pairwise(["", *arguments]), 1):
+        is_data = argument.startswith("--data=") or (before == "--data" and argument[:1] != "-")
+        if WITH_SECRETS.search(argument) and (local or not is_data):
+            remedy = (
+                "This command reads local files. Copy them to a folder first."
+                if local
+                else "Only --data takes one. Check the spelling of its flag."
+            )
+            raise InputError(
+                f"Argument {number} is an address, and is not shown as it may hold credentials. "
+                + remedy
+            )

@@ -143,7 +143,8 @@ def main() -> None:
             {one.__name__: one for one in (visdial, vcr, cc, vqa, verify, inspect)},
             description=__doc__,
             config=(tyro.conf.FlagCreatePairsOff,),
-        )
+        ),
+        local=True,
     )
 
 

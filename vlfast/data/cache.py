@@ -49,11 +49,15 @@ class Cache:
             time.sleep(POLL_SECONDS)
         return file
 
+    def open_checked(self, entry: Entry) -> FileIO | None:
+        """Never waits: None unless the content is here, and this process has checked it."""
+        return _pinned(self.folder / entry.key) if entry.key in self._checked else None
+
     def try_open(self, entry: Entry, urgent: bool) -> FileIO | None:
         """None if there is no room yet. Only an urgent reader evicts what others have claimed."""
-        path = self.folder / entry.key
-        if entry.key in self._checked and (file := _pinned(path)):
+        if file := self.open_checked(entry):
             return file
+        path = self.folder / entry.key
         fill, part = path.with_suffix(".fill"), path.with_suffix(".part")
         while True:
             with self._guard():

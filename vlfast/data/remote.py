@@ -22,9 +22,11 @@ from vlfast.data.files import file_sha256
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, shard_name
 from vlfast.data.order import Stage
 from vlfast.errors import InputError
+from vlfast.stopping import unless_signalled
 
 T = TypeVar("T")
 
+FETCHER = "vlfast-fetch"  # the name of the threads
 DOWNLOADS = 4  # at once, ahead of one reader
 SCAN_SHARDS = 8  # kept ready for a reader that goes from shard to shard
 IDLE_INDEX_SHARE = 8  # indexes that nobody uses are kept up to the cache's size over this
@@ -59,13 +61,18 @@ class RemoteFiles:
         return self._indexes.open(Entry(key, size, write, lambda path: path.stat().st_size == size))
 
     def shard(self, number: int) -> FileIO:
-        with self._turns[number]:  # so that threads share one fetch, and its failure
-            if number not in self._failures:
-                try:
-                    return self._cache.open(self._shards[number])
-                except InputError as error:
-                    self._failures[number] = error
-            raise self._failures[number]
+        """Raises `Abandoned` if a signal comes before the shard."""
+
+        def fetch() -> FileIO:
+            with self._turns[number]:  # so that threads share one fetch, and its failure
+                if number not in self._failures:
+                    try:
+                        return self._cache.open(self._shards[number])
+                    except InputError as error:
+                        self._failures[number] = error
+                raise self._failures[number]
+
+        return self._cache.open_checked(self._shards[number]) or unless_signalled(fetch, FETCHER)
 
     def require_windows(self, shards: Iterable[int], window: int | None) -> None:
         if window is None:
@@ -114,7 +121,7 @@ class RemoteFiles:
 
         with self._cache.claims() as claim, closing(batches):
             for _ in range(DOWNLOADS):  # daemons, so that a run that stops waits for no download
-                threading.Thread(target=fetch, name="vlfast-fetch", daemon=True).start()
+                threading.Thread(target=fetch, name=FETCHER, daemon=True).start()
             try:
                 advance(0)
                 for done, batch in enumerate(batches, 1):

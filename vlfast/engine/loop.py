@@ -3,23 +3,24 @@
 import itertools
 import math
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, Generic, NoReturn
 
 import torch
 from torch import Tensor
 
 from vlfast.console import Advance, format_metrics, progress, say
+from vlfast.data.address import Address
 from vlfast.engine import ranks
 from vlfast.engine.plateau import out_of_patience, plateau_cut
 from vlfast.engine.run_folder import RunFolder
 from vlfast.engine.settings import Training
 from vlfast.engine.task import B, Task
-from vlfast.engine.updates import Updates
+from vlfast.engine.updates import Batch, Updates
 from vlfast.errors import InputError
+from vlfast.stopping import Abandoned, on_signal
 
 LOG_SECONDS = 0.5  # reading a loss waits for the GPU, so losses are read in groups
 SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -47,7 +48,9 @@ class Trainer(Generic[B]):
         metrics: dict[str, float] = {}
         mirrors = settings.tensorboard and ranks.first()
         with (
-            _on_signal(self._stop),  # outside a stretch of steps, all is saved or being saved
+            on_signal(
+                SIGNALS, self._stop
+            ),  # outside a stretch of steps, all is saved or being saved
             self._finishing_saves(),
             self.run.mirrored(self.step) if mirrors else nullcontext(),
             progress("train", max(stop, self.step), "steps", self.step) as advance,
@@ -70,8 +73,12 @@ class Trainer(Generic[B]):
     def _train_to(self, end: int, advance: Advance) -> None:
         self._logged_at = time.monotonic()
         caught: list[int] = []  # a signal waits for the step to end and be saved
-        with _on_signal(caught.append), closing(self.updates.batches(self.step, end)) as batches:
-            for batch in batches:
+        saved, remote = self.step, isinstance(self.settings.data, Address)
+        with (
+            on_signal(SIGNALS, caught.append),
+            closing(self.updates.batches(self.step, end)) as batches,
+        ):
+            for batch in _arriving(batches, remote):
                 values = self.updates.apply(batch)
                 self.step = batch.step
                 rate = self.updates.rate(self.settings.lr, self.step)
@@ -81,18 +88,23 @@ class Trainer(Generic[B]):
                 now = time.monotonic()
                 overdue = now - self._saved_at >= 60 * self.settings.save_minutes
                 # Clocks and signals differ between ranks, so any one's wish counts for all.
-                overdue_on, stale_on, *signalled = ranks.total(
-                    overdue, now - self._logged_at >= LOG_SECONDS, *(s in caught for s in SIGNALS)
+                overdue_on, stale_on, signalled_on = ranks.total(
+                    overdue, now - self._logged_at >= LOG_SECONDS, bool(caught)
                 )
-                saving = overdue_on or self.step == end or any(signalled)
-                if saving or stale_on:
-                    self._log(advance)
-                if saving:
-                    self._save()
-                if any(signalled):
-                    caught += itertools.compress(SIGNALS, signalled)
-                    ranks.on_first(self.run.finish_saving)
+                if signalled_on:
                     break
+                if overdue_on or stale_on:
+                    self._log(advance)
+                if overdue_on:
+                    self._save()
+                    saved = self.step
+            if self._unlogged:
+                self._log(advance)
+            if self.step > saved:
+                self._save()
+            if any(signalled := ranks.total(*(number in caught for number in SIGNALS))):
+                caught += itertools.compress(SIGNALS, signalled)
+                ranks.on_first(self.run.finish_saving)
         if caught:
             self._stop(caught[0])
 
@@ -102,7 +114,7 @@ class Trainer(Generic[B]):
         try:
             yield
         finally:
-            with _on_signal(lambda _: None):
+            with on_signal(SIGNALS, lambda _: None):
                 self.run.finish_saving()
 
     def _stop(self, signal_number: int) -> NoReturn:
@@ -144,14 +156,13 @@ class Trainer(Generic[B]):
         return ranks.on_first(lambda: self.run.select(self.settings.select))
 
 
-@contextmanager
-def _on_signal(handle: Callable[[int], None]) -> Iterator[None]:
-    """Sends Ctrl-C and SIGTERM to `handle`."""
-    on_main = threading.current_thread() is threading.main_thread()
-    numbers = SIGNALS if on_main else ()
-    before = [signal.signal(number, lambda got, _: handle(got)) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
+def _arriving(batches: Iterator[Batch[B]], remote: bool) -> Iterator[Batch[B]]:
+    """Ends early, on all ranks, if a signal ends the wait for a remote shard on any."""
+    (remote_on,) = ranks.total(remote)
+    while True:
+        batch = None
+        with suppress(Abandoned):
+            batch = next(batches, None)
+        if (remote_on and any(ranks.total(batch is None))) or batch is None:
+            return
+        yield batch
