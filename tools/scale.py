@@ -1,115 +1,98 @@
-"""Times text sharding, and an epoch of batch building, on made-up VisDial files of growing size."""
+"""Times each feature that needs no GPU as users call it: in a new process, on made-up files."""
 
 import multiprocessing
-import resource
+import os
+import subprocess
 import sys
 import time
-from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
 
 import tyro
+from scaling.jobs import Arguments, Job
 
-ROUNDS, OPTIONS = 10, 100
-TEXTS = 3  # distinct questions, and answers, a dialog: as in v1.0 train
+TINY = 10  # dialogs, images, captions or questions
+COLUMNS = "Case", "Size", "Wall s", "CPU s", "Peak MiB", "Wrote MiB", "Peer or floor", "Its wall s"
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    peak: int  # MiB
 
 
 def main(
-    dialogs: tuple[int, ...] = (14_000, 140_000), recipe: str = "visdial_text", workers: int = 2
+    only: tuple[str, ...] = ("*",),
+    shares: tuple[float, ...] = (0, 0.1, 1),
+    scratch: Path | None = None,
+    seconds: float = 3,
 ) -> None:
-    """Prints a table, with a process of its own behind each row. It needs 50 kB of disk a dialog.
+    """Prints a table. All cases at their real sizes need 25 GB of disk.
 
     Args:
-        dialogs: The sizes to try.
-        recipe: The language-only recipe whose batches are built.
-        workers: Threads that build batches.
+        only: The cases to run, by name or by a pattern such as 'shard_*'.
+        shares: The sizes to try, as shares of each case's real one. 0 is a tiny input.
+        scratch: A folder that keeps the made-up files for later runs.
+        seconds: A command is repeated, up to five times, until this much time has passed. Its
+            quickest run counts.
     """
-    print("| Dialogs | Work | Wall s | CPU s | Peak MiB | Result |\n|---|---|---|---|---|---|")
-    for count in dialogs:
-        with TemporaryDirectory(prefix="vlfast-scale-") as scratch:
-            _alone(generate, Path(scratch), count)
-            for name, *job in ("sharding", shard), ("epoch", epoch, recipe, workers):
-                print(
-                    f"| {count:,} | {name} | {_alone(job[0], Path(scratch), *job[1:])} |",
-                    flush=True,
-                )
+    # A child's peak memory starts from its parent's, so another process makes the files.
+    maker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with maker, TemporaryDirectory(prefix="vlfast-scale-") as temporary:
+        cases = maker.submit(_real_sizes).result()
+        chosen = [name for name in cases if any(fnmatch(name, pattern) for pattern in only)]
+        if not chosen:
+            sys.exit(f"--only matches none of {', '.join(cases)}.")
+        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+        for name in chosen:
+            real = cases[name] or 0
+            for count in dict.fromkeys(
+                max(round(share * real), min(TINY, real)) for share in shares
+            ):
+                costs: list[tuple[Cost, Cost]] = []
+                while not costs or (len(costs) < 5 and sum(c.wall for c, _ in costs) < seconds):
+                    job = maker.submit(_prepare, name, scratch or Path(temporary), count).result()
+                    costs.append((_measure(job.arguments), _measure(job.peer_arguments)))
+                ours, peer = map(min, zip(*costs, strict=True))
+                print(_row(name, count, job, ours, peer), flush=True)
 
 
-def _alone(*job: object) -> str:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, *job).result()  # type: ignore[arg-type]
+def _real_sizes() -> dict[str, int | None]:
+    from scaling.cases import CASES
+
+    return {name: real for name, (_, real) in CASES.items()}
 
 
-def _measure(work: Callable[..., str], *arguments: object) -> str:
-    """The times include imports and opening files."""
-    start = time.monotonic()
-    result = work(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak >>= 20 if sys.platform == "darwin" else 10
-    return f"{time.monotonic() - start:.1f} | {time.process_time():.1f} | {peak:,} | {result}"
+def _prepare(name: str, scratch: Path, count: int) -> Job:
+    from scaling.cases import CASES, Folder
+
+    folder = Folder(scratch.absolute() / str(count), count or TINY)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    return CASES[name][0](folder)
 
 
-def generate(folder: Path, count: int) -> str:
-    import msgspec
-    import numpy as np
-    from benchmarks.sizes import MINIMAL, TINY
-    from benchmarks.world import Generated, draw_lengths
-
-    rng, pool = np.random.default_rng(0), max(TEXTS * count, OPTIONS)
-    Generated(folder, replace(TINY, model=MINIMAL)).tokenizer.save(folder / "tokenizer")
-
-    def texts(kind: str, number: int) -> list[str]:
-        lengths = draw_lengths(rng, kind, number)
-        words = rng.integers(MINIMAL.vocab_size - 5, size=lengths.sum()).astype(str)
-        return [" ".join(text) for text in np.split(words, lengths.cumsum()[:-1])]
-
-    def dialog(image_id: int, caption: str) -> msgspec.Raw:
-        questions = rng.integers(pool, size=ROUNDS).tolist()
-        options = rng.integers(pool, size=(ROUNDS, OPTIONS)).tolist()
-        rounds = [
-            {"question": question, "answer": choices[0], "answer_options": choices, "gt_index": 0}
-            for question, choices in zip(questions, options, strict=True)
-        ]
-        content = {"image_id": image_id, "caption": caption, "dialog": rounds}
-        return msgspec.Raw(msgspec.json.encode(content))
-
-    data = {
-        "questions": texts("question", pool),
-        "answers": texts("option", pool),
-        "dialogs": [dialog(*pair) for pair in enumerate(texts("caption", count))],
-    }
-    (folder / "dialogs.json").write_bytes(msgspec.json.encode({"data": data}))
-    return ""
+def _measure(arguments: Arguments) -> Cost:
+    with TemporaryFile("w+") as messages:
+        start = time.monotonic()
+        process = subprocess.Popen([sys.executable, *arguments], stdout=messages, stderr=messages)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        wall = time.monotonic() - start
+        if process.returncode:
+            messages.seek(0)
+            sys.exit(f"python {' '.join(arguments)} failed:\n{messages.read()}")
+    peak = usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    return Cost(wall, usage.ru_utime + usage.ru_stime, peak)
 
 
-def shard(folder: Path) -> str:
-    from vlfast.data.sources import RegionFlags
-    from vlfast.shard import visdial
-
-    tokenizer = str(folder / "tokenizer")
-    visdial(folder / "dialogs.json", "train", folder, RegionFlags(), text_encoder=tokenizer)
-    return f"{sum(path.stat().st_size for path in (folder / 'train').iterdir()) >> 20:,} MiB"
-
-
-def epoch(folder: Path, name: str, workers: int) -> str:
-    from benchmarks.sizes import MINIMAL
-    from benchmarks.world import World
-
-    from vlfast.engine.updates import Updates
-    from vlfast.models.splitting import MOST_ROWS
-    from vlfast.recipes import RECIPES
-
-    init = World.open(folder, "train", None, folder).checkpoint(MINIMAL)  # the layers never run
-    settings = {"data": folder, "init": init, "device": "cpu", "workers": workers}
-    recipe = replace(RECIPES[name](), max_rows=MOST_ROWS["cuda"], **settings)  # type: ignore[arg-type]
-    updates = Updates(recipe.task(None), recipe)
-    steps, start = updates.order.steps_per_epoch, time.monotonic()
-    deque(updates.batches(0, steps), 0)
-    rate = steps * recipe.batch_size / (time.monotonic() - start)
-    return f"{steps:,} batches, {rate:,.0f} rounds/s"
+def _row(name: str, count: int, job: Job, ours: Cost, peer: Cost) -> str:
+    wrote = sum(path.stat().st_size for path in job.output.iterdir()) >> 20 if job.output else 0
+    sizes = (f"{size:,}" if size else "" for size in (count, ours.peak, wrote))
+    times = (f"{value:.{1 + (value < 10)}f}" for value in (ours.wall, ours.cpu, peer.wall))
+    cells = f"`{name}`", next(sizes), next(times), next(times), *sizes, job.peer, next(times)
+    return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

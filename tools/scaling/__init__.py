@@ -1,0 +1,1 @@
+"""The cases of tools/scale.py, and the files that they read."""
