@@ -4,6 +4,7 @@ Neither key says which split it belongs to, so everything that can be is checked
 questions.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,6 +29,27 @@ SAME_LINES = (
 SPOT_CHECKS = 100  # questions whose embeddings are checked at once; the rest are, as they are read
 
 
+class _Array:
+    """Uses h5py's low-level calls: an array is small, and its `Dataset` costs five reads of it."""
+
+    def __init__(self, dataset: Any, space: Any) -> None:
+        self._dataset, self._space = dataset, space
+        self.shape: tuple[int, ...] = dataset.shape or ()
+        self.dtype: np.dtype[Any] = dataset.dtype
+
+    def read(self) -> NDArray[Any]:
+        values = np.empty(self.shape, self.dtype)
+        self._dataset.read(self._space, self._space, values, _memory_type(self.dtype))
+        return values
+
+
+@functools.cache
+def _memory_type(dtype: np.dtype[Any]) -> Any:
+    import h5py
+
+    return h5py.h5t.py_create(dtype)
+
+
 class _H5File:
     """A file whose arrays are all [rows, width], with one width."""
 
@@ -37,20 +59,22 @@ class _H5File:
         if not path.is_file():
             raise InputError(f"{path} is not a file. Check the path.")
         try:
-            self._file = files.enter_context(h5py.File(path, "r", locking=False))
+            file = files.enter_context(h5py.File(path, "r", locking=False))
         except OSError as error:
             raise InputError(
                 f"{path} is not a complete H5 file ({error}). Fetch it again."
             ) from None
-        self.path, self.groups, self._remedy = path, len(self._file), remedy
+        self.path, self.groups, self._remedy = path, len(file), remedy
         self.width: int | None = None
+        self._open, self._all = functools.partial(h5py.h5d.open, file.id), h5py.h5s.ALL
 
-    def array(self, name: str, what: str, rows: int | None = None, why: str = "") -> Any:
+    def array(self, name: str, what: str, rows: int | None = None, why: str = "") -> _Array:
         """The array, unread. `what` names its owner, and `why` accounts for its `rows`."""
-        if (array := self._file.get(name)) is None:
-            raise self.error(f"has no {name} for {what}")
-        shape: tuple[int, ...] = getattr(array, "shape", None) or ()
-        if shape != (0,):  # how an empty list is saved
+        try:
+            array = _Array(self._open(name.encode()), self._all)
+        except KeyError:
+            raise self.error(f"has no {name} for {what}") from None
+        if (shape := array.shape) != (0,):  # how an empty list is saved
             self.width = self.width or (shape[-1] if shape else None)
             if len(shape) != 2 or shape[1] != self.width or array.dtype.kind not in "fiu":
                 raise self.error(f"has no [rows, {self.width}] numbers as {name}, for {what}")
@@ -82,7 +106,7 @@ class FeatureFiles:
         with progress("Checking features", len(self._questions), "images") as advance:
             for image in reversed(self._questions):
                 if (found := self._arrays(image)[1]) is not None:
-                    self.counts[image] = len(found)
+                    self.counts[image] = found.shape[0]
                 advance()
         if (ours := self._new_tags) is None:
             return
@@ -98,15 +122,15 @@ class FeatureFiles:
 
     def read(self, image: int) -> tuple[NDArray[Any], NDArray[Any] | None]:
         attributes, detections = self._arrays(image)
-        if detections is None or not len(detections):
-            return attributes[()], None
-        rows = detections[()]
+        if detections is None or not detections.shape[0]:
+            return attributes.read(), None
+        rows = detections.read()
         if self._average and self._detections:
             classes = np.array(self._detections.classes[image])
             rows = np.stack([rows[classes == k].mean(0, np.float32) for k in classes])
-        return attributes[()], rows
+        return attributes.read(), rows
 
-    def _arrays(self, image: int) -> tuple[Any, Any]:
+    def _arrays(self, image: int) -> tuple[_Array, _Array | None]:
         question, name = self._questions[image], f"{image}/features"
         what = f"image {question.img_id} of question {question.annot_id}"
         why = f"the whole image and {len(question.objects)} objects"
@@ -145,9 +169,9 @@ class EmbeddingFiles:
     def embed(self, items: Sequence[Item], _: Sequence[Pair]) -> Iterator[Embedded]:
         for item in items:
             for query, response in self._arrays(item):
-                yield query[()], response[()]
+                yield query.read(), response.read()
 
-    def _arrays(self, item: Item) -> Iterator[tuple[Any, Any]]:
+    def _arrays(self, item: Item) -> Iterator[tuple[_Array, _Array]]:
         file, what = self._files[item.task], f"question {self._questions[item.question].annot_id}"
         task = f"{item.task}{item.assumed}" if item.assumed >= 0 else item.task
         for choice in range(CHOICES):
