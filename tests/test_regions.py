@@ -5,7 +5,7 @@ import pytest
 from data_files import random_regions
 from safetensors.numpy import load_file
 
-from vlfast.data.regions import Regions, half_precision, region_rows
+from vlfast.data.regions import Regions, half_precision, region_rows, to_half
 from vlfast.errors import InputError
 
 
@@ -73,3 +73,14 @@ def test_half_precision_rounds_as_numpy_does():
     values = np.stack([ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)], 1)
     rows = region_rows(Regions(values.T), "mine+no-boxes")
     assert half_precision(rows)["features"].tobytes() == rows.features.astype("f2").tobytes()
+
+
+def test_to_half_agrees_with_numpy_on_any_bits():
+    bits = np.random.default_rng(0).integers(2**32, size=(1000, 301), dtype=np.uint32)
+    edges = np.float32([0, -0.0, 65504, 65519.996, 65520, np.inf, -np.inf, np.nan, 2**-25, 1e-45])
+    for values in bits.view(np.float32).T, edges:
+        with np.errstate(over="ignore", invalid="ignore"):
+            expected = values.astype(np.float16)
+        halves, finite = to_half(values), np.isfinite(expected)
+        assert (np.isfinite(halves) == finite).all()
+        assert halves[finite].tobytes() == expected[finite].tobytes()

@@ -17,6 +17,7 @@ from vlfast import scores, shard
 from vlfast.data.reader import Split
 from vlfast.data.regions import region_rows
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.ops.dispatch import extension
 from vlfast.visdial import sharding
 from vlfast.visdial.results import RoundScores
 from vlfast.visdial.sharding import shard_visdial
@@ -197,3 +198,16 @@ def test_option_text_is_kept_for_all_that_a_report_quotes(golden, tmp_path, monk
     samples = few.items["rounds"]["sample"]
     assert text(few, np.arange(len(samples))) == text(full, np.arange(len(samples)))
     assert text(few, np.flatnonzero(~np.isin(samples, kept)))["dialogs"] == []
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+def test_take_texts_is_slicing(dtype):
+    rng = np.random.default_rng(0)
+    bounds = np.append(0, rng.integers(4, size=50).cumsum()).astype(np.int32)
+    ids = rng.integers(np.iinfo(dtype).max, size=bounds[-1], dtype=dtype)
+    chosen, texts = rng.integers(50, size=200, dtype=np.int32), pieces(ids, bounds)
+    taken, offsets = extension.take_texts(ids, bounds, chosen)
+    assert taken.dtype == dtype and pieces(taken, offsets) == [texts[i] for i in chosen]
+    for some, wrong in (ids, [50]), (ids, [-1]), (ids[:1], chosen):
+        with pytest.raises(IndexError):
+            extension.take_texts(some, bounds, np.int32(wrong))

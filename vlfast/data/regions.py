@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vlfast.errors import InputError
+from vlfast.ops.dispatch import extension
 
 # A feature source's name ends in one of these if its files could not place the regions exactly.
 NO_BOXES = "+no-boxes"  # every region has the whole image's box
 NO_SIZES = "+no-sizes"  # the image ends where its boxes do
-SERIAL = 32768  # elements that torch copies without starting threads of its own
 
 
 @dataclass(frozen=True)
@@ -77,19 +77,19 @@ def half_precision(rows: RegionRows) -> dict[str, NDArray[Any]]:
                     f"The regions' {name} reach {largest:.6g}, but shards store float16, which "
                     "ends at 65504. Scale them down."
                 )
-            members[name] = _halved(values)
+            members[name] = to_half(values)
     return members
 
 
-def _halved(values: NDArray[np.float32]) -> NDArray[np.float16]:
-    """NumPy rounds alike, but 20 times slower, and 200 times where probabilities underflow."""
-    import torch
+def to_half(values: NDArray[Any]) -> NDArray[np.float16]:
+    """What float16 cannot hold is not finite in the result.
 
-    half = np.empty(values.shape, np.float16)
-    source, target = (torch.from_numpy(array.reshape(-1)) for array in (values, half))
-    for start in range(0, values.size, SERIAL):
-        target[start : start + SERIAL] = source[start : start + SERIAL]
-    return half
+    NumPy rounds alike, but 10 times slower, and 300 times where probabilities underflow.
+    """
+    if values.dtype == np.float32:
+        return extension.to_half(values).view(np.float16)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float16, copy=False)
 
 
 def _size(regions: Regions) -> NDArray[np.float32]:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from vlfast.console import progress
 from vlfast.data.manifest import Manifest
+from vlfast.data.regions import to_half
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError
@@ -271,8 +272,7 @@ class _ItemTable:
 
 def _half_precision(parts: list[NDArray[Any]]) -> NDArray[np.float16] | None:
     """The parts joined, or None unless every value is finite."""
-    with np.errstate(over="ignore"):
-        rows = np.concatenate(parts, dtype=np.float16, casting="unsafe")
+    rows = to_half(np.concatenate(parts))
     # Infinity and NaN have the largest magnitudes as integers; np.isfinite is far slower on halves.
     return rows if (rows.view(np.uint16) & 0x7FFF).max() < 0x7C00 else None
 

@@ -17,6 +17,7 @@ from vlfast.data.features import Members
 from vlfast.data.sources import RegionFlags
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
+from vlfast.ops.dispatch import extension
 from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
 from vlfast.visdial.options import build_options
 
@@ -60,7 +61,7 @@ def shard_visdial(
         text = _Text(complete, tokenizer)
 
         kept = writer.resume(
-            word_pieces=(text.ids, text.captions, text.turns, text.answers),
+            word_pieces=(text.ids, text.offsets, text.captions, text.turns, text.answers),
             built_options=None if complete is given else complete.options,
             **(source.inputs if source else {}),
         )
@@ -93,32 +94,29 @@ def shard_visdial(
 
 
 class _Text:
-    """The dialogs' utterances, as spans of one array that holds each distinct string's pieces."""
+    """The dialogs' utterances, as numbers of distinct strings, each tokenised once."""
 
     def __init__(self, dialogs: Dialogs, tokenizer: Tokenizer) -> None:
         self.dialogs = dialogs
         table: dict[str, int] = {}
-        strings = [
-            [table.setdefault(text, len(table)) for text in texts]
+        self.captions, questions, self.answers = (
+            np.array([table.setdefault(text, len(table)) for text in texts], np.int32)
             for texts in (dialogs.captions, dialogs.questions, [*dialogs.answers, ""])
-        ]
-        ids, offsets = tokenizer.encode(list(table))
+        )
+        ids, self.offsets = tokenizer.encode(list(table))
         self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
-        spans = np.stack([offsets[:-1], np.diff(offsets)], 1)  # [strings, 2]: start, length
-        self.captions, questions, self.answers = (spans[indices] for indices in strings)
-        # [rounds, 2, 2]; an unknown answer, -1, is the empty string added above.
+        # [rounds, 2]; an unknown answer, -1, is the empty string added above.
         self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
         self.bounds = dialogs.scored_starts
 
     def members(self, sample: int) -> Members:
-        start, end = self.dialogs.starts[sample : sample + 2]
+        start, end = self.dialogs.starts[sample : sample + 2].tolist()
         options = self.dialogs.options[self.bounds[sample] : self.bounds[sample + 1]]
-        spans = [self.captions[sample], self.turns[start:end], self.answers.take(options, 0)]
-        firsts, lengths = np.concatenate(spans, None, dtype=np.int64).reshape(-1, 2).T
-        ends = lengths.cumsum()
-        places = np.repeat(firsts + lengths - ends, lengths)
-        places += np.arange(len(places))
-        return {"tokens": self.ids.take(places), "offsets": np.append(0, ends).astype(np.int32)}
+        strings = [self.captions[sample], self.turns[start:end], self.answers.take(options)]
+        tokens, offsets = extension.take_texts(
+            self.ids, self.offsets, np.concatenate(strings, None)
+        )
+        return {"tokens": tokens, "offsets": offsets}
 
     def record(self, sample: int, with_options: bool) -> dict[str, Any]:
         dialogs = self.dialogs
@@ -149,11 +147,12 @@ class _Text:
         dialogs, scored = self.dialogs, self.dialogs.scored
         sample = dialogs.scored_dialogs
         first = dialogs.starts[sample]
-        turn_lengths = self.turns[:, :, 1]
+        caption_lengths, turn_lengths, answer_lengths = map(
+            np.diff(self.offsets).take, (self.captions, self.turns, self.answers)
+        )
         before = np.concatenate([[0], np.cumsum(turn_lengths.sum(1) + 2)])  # with two SEPs
         history = before[scored] - before[first]
         longest, total = np.empty((2, len(scored)), np.int32)
-        answer_lengths = self.answers[:, 1].copy()
         for start in range(0, len(scored), CHUNK):
             rows = slice(start, start + CHUNK)
             lengths = answer_lengths.take(dialogs.options[rows])
@@ -166,7 +165,7 @@ class _Text:
             "first_option": 1 + 2 * np.diff(dialogs.starts)[sample] + earlier_options,
             "gt_index": dialogs.gt_index,
             # CLS caption SEP, the history, question SEP
-            "context_length": self.captions[sample, 1] + history + turn_lengths[scored, 0] + 3,
+            "context_length": caption_lengths[sample] + history + turn_lengths[scored, 0] + 3,
             "answer_length": turn_lengths[scored, 1],
             "longest_option": longest,
             "option_tokens": total,
