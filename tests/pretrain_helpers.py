@@ -7,8 +7,8 @@ import zlib
 import numpy as np
 from helpers import TOKENIZER, WORDS
 
-from vlfast.data.sources import RegionFlags
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
+from vlfast.vision.flags import RegionFlags
 
 ANSWERS = ["yes", "no", "2", "hot dog", "don't know", ""]
 SAID = ["Yes", "yes.", "no", "two", "2", "a hot-dog", "dont know", "the", "unlisted"]

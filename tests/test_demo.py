@@ -10,8 +10,9 @@ import pytest
 from vlfast.arguments import parse_recipe
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.evaluate import Evaluation, run
+from vlfast.models.demo import FEATURE_SOURCE
 from vlfast.train import train
-from vlfast.visdial.demo import FEATURE_SOURCE, write_world
+from vlfast.visdial.demo import write_world
 from vlfast.visdial.sharding import shard_visdial
 
 

@@ -100,7 +100,7 @@ def three_updates(recipes):
     for settings in recipes:
         task = settings.task(None)
         task.model.double().eval()
-        metrics = task.validate()
+        metrics = dict(task.validate())
         if not ranks.first():
             next(task.model.parameters()).data += 1  # the first rank's weights must prevail
         with patch.object(reducer, "BUCKET_BYTES", 20_000):

@@ -8,15 +8,12 @@ from pathlib import Path
 import processes
 import pytest
 import torch
-import vcr_helpers
 from helpers import OPTIONS, gradients, read_log, updates, write_checkpoint
 from safetensors.torch import load_file
 from test_fused_model import Rerun, sized
 
 from vlfast import evaluate
 from vlfast.arguments import parse_recipe
-from vlfast.engine.experiment import load_recipe
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.model import Model
@@ -237,22 +234,23 @@ def test_two_ranks_train_what_one_does(flags, tmp_path):
     assert two == pytest.approx(one, rel=1e-4)
 
 
-def test_a_vcr_recipe_has_its_own_loss(tmp_path, monkeypatch):
+def test_settings_of_any_type_are_saved_and_resume(flags, tmp_path):
     code = """
-class Twice(type(recipes.tabvcr_answer())):
-    def loss(self, logits, labels):
-        return 2 * super().loss(logits, labels)
+@dataclass(frozen=True, kw_only=True)
+class Typed(VisDialRecipe):
+    widths: tuple[int | None, ...] = (1, None)
+    files: tuple[Path, ...] = (Path("a"),)
 
 def mine():
-    return Twice(**vars(recipes.tabvcr_answer()))
+    return Typed(**vars(recipes.visdial_base()))
 """
-    data = vcr_helpers.World("train").write(tmp_path / "data")
-    plain = vcr_helpers.recipe("tabvcr_answer", data)
-    own = type(load_recipe(write(tmp_path, code)))(**vars(plain))
-    once, twice = (gradients(Updates(r.task(None), r))[0] for r in (plain, own))
-    torch.testing.assert_close(twice, 2 * once)
-    monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
-    assert [recipe.task(None).graphed for recipe in (plain, own)] == [True, False]
+    arguments = flags(name := write(tmp_path, code), run := tmp_path / "run", "--max-steps", 0)
+    for _ in range(2):
+        launch(arguments)
+    saved = ["--recipe", name, "--config", str(run / "config.toml")]
+    assert vars(parse_recipe(saved)[1]) == vars(parse_recipe(arguments)[1])
+    with pytest.raises(InputError, match=r"widths was \[1, 'None'\] and is now \[2\]"):
+        launch([*arguments, "--widths", "2"])
 
 
 def test_a_file_may_only_change_settings(flags, tmp_path, monkeypatch):
@@ -286,7 +284,7 @@ MINE = "\ndef mine(): return A(**vars(recipes.visdial_base()))"
             "top level",
         ),
         (
-            "class A(type(recipes.vcr_bert())):\n def loss(self): pass\n"
+            "class A(type(recipes.vcr_bert())):\n def change_model(self): pass\n"
             "def mine(): return A(**vars(recipes.vcr_bert()))",
             "never calls",
         ),

@@ -18,7 +18,7 @@ from vlfast import shard
 from vlfast.arguments import parse_recipe
 from vlfast.data import writer
 from vlfast.data.reader import Split
-from vlfast.data.sources import DEFAULT_DETECTOR, RegionFlags
+from vlfast.data.sources import DEFAULT_DETECTOR
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.models.checkpoint import load_checkpoint
@@ -26,6 +26,7 @@ from vlfast.train import train
 from vlfast.visdial import Ranker
 from vlfast.visdial.sharding import shard_visdial
 from vlfast.vision.detector import Detector
+from vlfast.vision.flags import RegionFlags
 
 IDS = range(100, 109)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

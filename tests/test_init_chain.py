@@ -15,7 +15,8 @@ from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, load_text_encoder
 from vlfast.models.model import Model
 from vlfast.models.released import released_keys
-from vlfast.pretrain.vqa import answer_loss, head_answers
+from vlfast.pretrain.vqa import head_answers
+from vlfast.recipes import vqa_pretrain
 from vlfast.train import train
 
 SECOND_STREAM = [
@@ -153,4 +154,4 @@ def test_the_answer_head_matches_vilberts(golden, tmp_path):
     io = load_file(golden / "vilbert_io.safetensors")
     logits = model(inputs(io, io["in.mlm_labels"] >= 0, io["in.region_labels"] == 1)).answers
     close(logits, head["out.logits"])
-    close(answer_loss(logits, head["in.targets"]) / len(logits), head["out.loss"])
+    close(vqa_pretrain().loss(logits, head["in.targets"]).mean(), head["out.loss"])

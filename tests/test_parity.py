@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
@@ -19,7 +20,7 @@ from vlfast.models.released import plain_keys, released_keys
 from vlfast.ops.plan import AttentionPlan
 from vlfast.recipes import visdial_base
 from vlfast.visdial import Ranker, losses
-from vlfast.visdial.rounds import RoundReader, open_split
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.settings import InputSettings
 from vlfast.visdial.sharding import shard_visdial
 
@@ -181,7 +182,7 @@ def test_sequences(golden, tmp_path):
 
     for case in expected["cases"]:
         settings = replace(InputSettings(), history_rounds=case["max_rounds"] - 1)
-        reader = RoundReader(open_split(tmp_path, case["split"]), settings, config, tokenizer)
+        reader = RoundReader(Split(tmp_path, case["split"]), settings, config, tokenizer)
         table = reader.table
         wanted = (table["image_id"] == case["image_id"]) & (table["round_id"] == case["round_id"])
         (example,) = reader.read(np.flatnonzero(wanted))
@@ -190,7 +191,7 @@ def test_sequences(golden, tmp_path):
         assert text.tokens.tolist() == case["token_ids"]
         assert text.segments.tolist() == case["segment_ids"]
 
-    reader = RoundReader(open_split(tmp_path, "val"), InputSettings(), config, tokenizer)
+    reader = RoundReader(Split(tmp_path, "val"), InputSettings(), config, tokenizer)
     kept = reader.table["image_id"][reader.select(True, "discard")]
     assert sorted(set(reader.table["image_id"]) - set(kept)) == expected["val_image_ids_dropped"]
     assert len(reader.select(True, "truncate")) == 30

@@ -23,7 +23,6 @@ from vision_helpers import write_detector
 
 from vlfast.data import writer
 from vlfast.data.reader import Split
-from vlfast.data.sources import RegionFlags
 from vlfast.data.summary import summarise
 from vlfast.data.verify import verify_splits
 from vlfast.errors import InputError
@@ -31,6 +30,7 @@ from vlfast.pretrain.answers import common_answers, normalise, read_answers
 from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import read_annotations, read_questions
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
+from vlfast.vision.flags import RegionFlags
 
 TWINS = "https://example.invalid/plumless", "https://example.invalid/buckeroo"  # of one CRC-32
 

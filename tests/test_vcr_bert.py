@@ -244,7 +244,7 @@ def test_unsuitable_models_and_shards_are_refused(data, init, tiny, shards, tmp_
     for question in questions:
         question.answer_label = question.rationale_label = None
     write_vcr_split(tmp_path, "test", questions, TOKENIZER)
-    refused("no true answers", tmp_path, train_split="test")
+    refused("no labels", tmp_path, train_split="test")
 
 
 def test_the_demo_learns_and_leaves_an_adapted_bert(tmp_path, capsys):

@@ -14,6 +14,7 @@ from test_distributed import three_updates
 from test_fused_model import Rerun
 from vcr_helpers import World
 
+from vlfast import export
 from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs
 from vlfast.engine.updates import Updates
@@ -22,10 +23,11 @@ from vlfast.evaluate import Evaluation, run
 from vlfast.ops import dispatch
 from vlfast.recipes import RECIPES
 from vlfast.train import train
-from vlfast.vcr.checkpoint import load_checkpoint, new_model, released_state
+from vlfast.vcr.checkpoint import load_checkpoint, new_model
 from vlfast.vcr.cnn import demo
 from vlfast.vcr.cnn.config import COCO
 from vlfast.vcr.provenance import require_match
+from vlfast.vcr.released import released_state
 from vlfast.vcr.scoring import score_items
 from vlfast.vcr.start import blank_config
 
@@ -204,11 +206,21 @@ def test_runs_resume_exactly_and_evaluate(world, tmp_path, name):
     assert below - {"mask_upsample", "object_embed"} == {
         *("backbone", "after_roi_align", "obj_downsample", "regularizing_predictor")
     }
-    torch.save(keys, tmp_path / "best.th")
+    export.run(export.Export(checkpoint=tmp_path / "whole", out=tmp_path))
     released = load_checkpoint(tmp_path / "best.th").description
-    norm = config.cnn.trunk_norm.replace("fixed", "tracked")  # which score alike
-    assert released.model == replace(config, cnn=replace(config.cnn, trunk_norm=norm))
+    assert released.model == config
     assert (released.feature_source, released.new_tags) == ("768x384 image", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "norm"), [("r2c_cnn_answer", "fixed"), ("tabvcr_finetune_answer", "batch")]
+)
+def test_a_file_that_would_score_differently_is_not_exported(world, tmp_path, name, norm):
+    task = recipe(name, world, trunk_norm=norm).task(None)
+    task.save(task.model.state_dict(), tmp_path / "ours")
+    with pytest.raises(InputError, match=f"has --trunk-norm {norm}, but its best.th"):
+        export.run(export.Export(checkpoint=tmp_path / "ours", out=tmp_path))
+    assert not (tmp_path / "best.th").exists()
 
 
 def test_ranks_make_the_updates_of_one_process(world, tmp_path):

@@ -17,9 +17,10 @@ from vlfast.errors import InputError
 from vlfast.ops import dispatch
 from vlfast.ops.lstm import Columns, Envelope, Packing
 from vlfast.recipes import tabvcr_answer
-from vlfast.vcr.checkpoint import new_model, released_key, released_state
+from vlfast.vcr.checkpoint import new_model
 from vlfast.vcr.model import Config, Recurrence
 from vlfast.vcr.model_inputs import Inputs, Text
+from vlfast.vcr.released import released_key, released_state
 
 
 def close(actual, expected):

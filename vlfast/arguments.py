@@ -6,7 +6,8 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 import msgspec
 import tyro
@@ -29,7 +30,7 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     known, flags = first.parse_known_args(argv)
     given = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
     values = _read_toml(known.config) if known.config else {}
-    values.pop("format_version", None)
+    of_a_run = values.pop("format_version", None) is not None
     name = values.pop("recipe", None)
     if not known.recipe and isinstance(name, str) and experiment.names_a_file(name):
         raise InputError(
@@ -42,6 +43,9 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     name, recipe = _named_recipe(name)
     if not {"data", "help"} & (given | values.keys()):
         recipe = recipe.at_demo_scale()
+    if of_a_run:  # whose config.toml leaves out just the settings that were None
+        types = experiment.setting_types(type(recipe))
+        values = {name: "None" for name in types if NoneType in get_args(types[name])} | values
     if values:
         recipe = _with_values(recipe, values, known.config)
     if len(lengths := LENGTHS & given) == 1:  # the flag replaces the other way to give the length
@@ -110,11 +114,18 @@ def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Traini
             value = str(Path(value).expanduser()) if value.startswith("~/") else value
             changes[name] = None if value == "None" else value
             continue
-        try:  # TOML has no null
-            changes[name] = experiment.convert(None if value == "None" else value, types[name])
+        try:
+            changes[name] = experiment.convert(_with_nulls(value), types[name])
         except msgspec.ValidationError as error:
             raise InputError(f"{path}: {name} = {value!r} is not valid. {error}.") from None
     try:
         return replace(recipe, **changes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _with_nulls(value: Any) -> Any:
+    """TOML has none."""
+    if isinstance(value, list):
+        return [_with_nulls(inner) for inner in value]
+    return None if value == "None" else value

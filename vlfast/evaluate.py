@@ -123,34 +123,38 @@ def _saved(settings: Evaluation) -> list["Scores"]:
 
 def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.data.reader import Split
+    from vlfast.scores import SCORES
+    from vlfast.visdial.results import SWEEP
 
     split = Split(data, settings.split)
     method = split.manifest.method
     _require_sweepable(settings, method)
     if writes():
         settings.out.mkdir(parents=True, exist_ok=True)  # fails now, not after the scoring
-    if method in ("cc", "vqa"):
-        from vlfast.pretrain.evaluation import evaluate
+    match method:
+        case "visdial":
+            from vlfast.visdial.evaluation import score_split
 
-        return evaluate(_checkpoints(settings), split, settings.out, settings, settings.weights)
-    return _write((_score_vcr if method == "vcr" else _score_visdial)(settings, data), settings)
+            checkpoints = _checkpoints(settings)
+            return _write(
+                score_split(checkpoints, split, settings, settings.long_dialogs), settings
+            )
+        case "vcr":
+            from vlfast.vcr import evaluation
 
+            given = settings.checkpoint, settings.subtask, settings.new_tags, settings.recipe
+            models = evaluation.checkpoints_with_tasks(*given)
+            return _write(evaluation.score_split(models, split, settings), settings)
+        case "cc" | "vqa":
+            from vlfast.pretrain.evaluation import evaluate
 
-def _score_visdial(settings: Evaluation, data: Location) -> Sequence["Scores"]:
-    from vlfast.visdial.evaluation import score_split
-    from vlfast.visdial.rounds import open_split
-
-    split = open_split(data, settings.split)
-    return score_split(_checkpoints(settings), split, settings, settings.long_dialogs)
-
-
-def _score_vcr(settings: Evaluation, data: Location) -> Sequence["Scores"]:
-    from vlfast.vcr.batches import open_split
-    from vlfast.vcr.evaluation import checkpoints_with_tasks, score_split
-
-    split = open_split(data, settings.split)
-    checkpoints = checkpoints_with_tasks(settings.checkpoint, settings.subtask, settings.new_tags)
-    return score_split(checkpoints, split, settings)
+            out = settings.out
+            metrics = evaluate(_checkpoints(settings), split, out, settings, settings.weights)
+            if writes():  # a report would take an earlier evaluation's files for this one's
+                for name in [SWEEP] + [SCORES] * (method == "cc"):
+                    (out / name).unlink(missing_ok=True)
+            return metrics
+    raise InputError(f"{split.folder} holds {method} shards. Upgrade vlfast to score them.")
 
 
 def _checkpoints(settings: Evaluation) -> list["Checkpoint"]:

@@ -8,9 +8,10 @@ import tyro
 
 from vlfast.console import run_command
 from vlfast.data.address import NOT_A_FOLDER
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RegionFlags
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.errors import InputError
 from vlfast.vcr.inputs import VcrInputs
+from vlfast.vision.flags import RegionFlags
 
 
 def visdial(

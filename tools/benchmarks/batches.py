@@ -18,11 +18,12 @@ from benchmarks.harness import Bench
 from benchmarks.report import Row
 from benchmarks.sizes import MINIMAL
 from benchmarks.training import recipe_for, unit_of
+from vlfast.arrays import Indices
 from vlfast.engine.loader import prefetch
 from vlfast.engine.updates import Updates
 from vlfast.models.packing import Chunk
 from vlfast.models.splitting import MOST_ROWS
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.scoring import ScoringBatch
 from vlfast.visdial.task import VisDialTask
 

@@ -14,12 +14,13 @@ from benchmarks.harness import Bench
 from benchmarks.padding import UNSPLIT, sorted_batches
 from benchmarks.report import Row
 from benchmarks.sizes import describe
+from vlfast.arrays import Indices
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Runtime
 from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.splitting import row_budget
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.scoring import ScoringBatch, score_rounds
 
 

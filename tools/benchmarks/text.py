@@ -15,12 +15,13 @@ from benchmarks.padding import pad
 from benchmarks.report import Row
 from benchmarks.scoring import scorer, whole
 from benchmarks.sizes import describe
+from vlfast.arrays import Indices
 from vlfast.engine.loader import to_device
 from vlfast.models.encoder import SEGMENTS
 from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.released import EXTENSION, released_keys
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 
 CPU_TARGETS = {"text_joint": 1.2, "text_shared": 10.0}
 

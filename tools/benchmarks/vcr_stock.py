@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
-from vlfast.ops.lstm import Indices
+from vlfast.arrays import Indices
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.batches import ItemReader
 from vlfast.vcr.model import TabVcr

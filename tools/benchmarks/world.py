@@ -12,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.sizes import Size
+from vlfast.arrays import Indices
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
-from vlfast.visdial.rounds import Indices, RoundReader, open_split
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.settings import InputSettings
 from vlfast.visdial.sharding import shard_visdial
 
@@ -47,7 +48,7 @@ class World:
 
     @classmethod
     def open(cls, data: Path, name: str, text_encoder: str | None, scratch: Path) -> "World":
-        split = open_split(data, name)
+        split = Split(data, name)
         source = text_encoder or split.manifest.tokenizer
         tokenizer = Tokenizer.load(source)
         if tokenizer.vocabulary_hash != split.manifest.vocabulary_hash:
@@ -151,7 +152,7 @@ class Generated:
         for path, content in zip((dialogs, dense), self._annotations(), strict=True):
             path.write_text(json.dumps(content))
         shard_visdial(dialogs, data, "val", self.tokenizer, dense, [self.tsv], "generated")
-        return World(open_split(data, "val"), self.tokenizer, self._scratch)
+        return World(Split(data, "val"), self.tokenizer, self._scratch)
 
     @property
     def _words(self) -> int:

@@ -16,10 +16,8 @@ from typing import Any, ClassVar, get_origin, get_type_hints
 import msgspec
 
 from vlfast.console import say_once
-from vlfast.engine.settings import Training
+from vlfast.engine.settings import HOOKS, Training
 from vlfast.errors import InputError
-
-HOOKS = "loss", "change_model"
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Experiment:
     file: str  # without its folder
     sha256: str
     name: str  # of the recipe's class
-    changes_model: bool
+    changed_by: str | None  # the class whose `change_model` altered the model
     settings: dict[str, Any]
 
     @classmethod
@@ -41,24 +39,25 @@ class Experiment:
         path = Path(inspect.getfile(kind))
         names = [field.name for field in fields(recipe) if field.name not in recipe.may_change]
         settings = msgspec.to_builtins({n: getattr(recipe, n) for n in names}, enc_hook=str)
-        changes = overrides(recipe, "change_model")
-        return cls(path.name, _digest(path), kind.__name__, changes, settings)
+        changer = next(base for base in kind.__mro__ if "change_model" in vars(base))
+        changed_by = changer.__name__ if overrides(recipe, "change_model") else None
+        return cls(path.name, _digest(path), kind.__name__, changed_by, settings)
 
-    def recipe(self, given: str | Path | Training | None, source: object) -> Any:
+    def recipe(self, given: str | Path | Training | None, source: object) -> Training:
         """The recipe that changed the model: the one given, or one rebuilt from the given file."""
         if isinstance(given, str | Path):
             return self._rebuild(split_name(str(given))[0], source)
-        if self.name not in [kind.__name__ for kind in type(given).__mro__]:
+        if given is None or self.changed_by not in [kind.__name__ for kind in type(given).__mro__]:
             raise InputError(
-                f"{source} holds a model that the class {self.name} in {self.file} changed, and "
-                "vlfast runs no file that you do not name. If you trust that file, give it to "
-                f"evaluate as --recipe {self.file} or to Ranker as recipe=, or go on training with "
+                f"{source} holds a model that the class {self.changed_by} in {self.file} changed, "
+                "and vlfast runs no file that you do not name. If you trust that file, give it to "
+                f"evaluate as --recipe {self.file} or in Python as recipe=, or go on training with "
                 "a recipe of that class. Nothing else can use this model."
             )
         return given
 
-    def note_edits(self, path: Path, source: object) -> None:
-        if _digest(path) != self.sha256:
+    def note_edits(self, kind: type, source: object) -> None:
+        if _digest(path := Path(inspect.getfile(kind))) != self.sha256:
             say_once(f"{path} differs from the {self.file} that {source} was trained with.")
 
     def _rebuild(self, path: Path, source: object) -> Training:
@@ -68,7 +67,7 @@ class Experiment:
                 f"{path} has no recipe class {self.name}, which changed the model in {source}. "
                 f"Give the {self.file} that it was trained with."
             )
-        self.note_edits(Path(inspect.getfile(kind)), source)
+        self.note_edits(kind, source)
         types = setting_types(kind)
         known = self.settings.keys() & types.keys()
         try:
@@ -154,7 +153,7 @@ def _check_class(recipe: Training, path: Path) -> None:
         if is_setting and name not in vars(kind).get("__dataclass_fields__", ()):
             raise InputError(f"{where} needs @dataclass(frozen=True, kw_only=True) for {name}.")
     for hook in HOOKS:
-        if hasattr(kind, hook) and not hasattr(base, hook):
+        if overrides(recipe, hook) and hook not in recipe.hooks:
             raise InputError(f"{where} defines {hook}, which a {base.__name__} never calls.")
 
 

@@ -60,7 +60,7 @@ class Trainer(Generic[B]):
             if owed or validated or self.step >= stop:
                 metrics = self._validate()
             while self.step < stop:
-                history = ranks.on_first(lambda: self.run.history(settings.select, every))
+                history = ranks.on_first(lambda: self.run.history(settings.merit, every))
                 if out_of_patience(history, settings.patience):
                     say(f"Stopping early: {settings.patience} validations without a new best.")
                     break
@@ -153,7 +153,7 @@ class Trainer(Generic[B]):
             if (metrics := self.task.validate()) and ranks.first():
                 self.run.record_validation(self.step, metrics)
                 say(f"step {self.step:,}: {format_metrics(metrics)}")
-        return ranks.on_first(lambda: self.run.select(self.settings.select))
+        return ranks.on_first(lambda: self.run.select(self.settings.merit))
 
 
 def _arriving(batches: Iterator[Batch[B]], remote: bool) -> Iterator[Batch[B]]:

@@ -11,28 +11,28 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import tomli_w
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vlfast.data.address import Location
 from vlfast.data.files import read_json
 from vlfast.engine import ranks
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
-from vlfast.metrics import LOWER_IS_BETTER
 from vlfast.scores import SCORES, Measured
 
 if TYPE_CHECKING:
     from vlfast.engine.tensorboard import Board
 
 FORMAT_VERSION = 1
+
+Merit = Callable[[dict[str, float]], float]  # of a validation's metrics; higher is better
 
 
 class RunFolder:
@@ -53,11 +53,7 @@ class RunFolder:
             ranks.total()  # the first rank's verdict on the folder
             yield run
             return
-        values = {
-            name: str(value) if isinstance(value, Location) else value
-            for name, value in asdict(settings).items()
-            if value is not None
-        }
+        values = _as_toml(msgspec.to_builtins(settings, enc_hook=str, str_keys=True))
         values = {"format_version": FORMAT_VERSION, "recipe": recipe, **values}
         path.mkdir(parents=True, exist_ok=True)
         try:
@@ -175,16 +171,16 @@ class RunFolder:
         self.log([{"step": step, **metrics}], "validation.jsonl")
         _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
 
-    def history(self, metric: str, every: int) -> list[float]:
-        """The metric, signed so that higher is better, at each multiple of `every` steps."""
+    def history(self, merit: Merit, every: int) -> list[float]:
+        """The validations' merits at each multiple of `every` steps."""
         records = self._records("validation.jsonl")
-        return [_merit(r, metric) for r in records if r["step"] and r["step"] % every == 0]
+        return [merit(r) for r in records if r["step"] and r["step"] % every == 0]
 
-    def select(self, metric: str) -> dict[str, float]:
+    def select(self, merit: Merit) -> dict[str, float]:
         """Makes `last` the best unless that validated at least as well, and returns its metrics."""
         self.finish_saving()
         last, best = self.last / "metrics.json", self.best / "metrics.json"
-        if not best.exists() or _merit(read_json(last), metric) > _merit(read_json(best), metric):
+        if not best.exists() or merit(read_json(last)) > merit(read_json(best)):
             self._link(self.best, self.last)
         if not best.exists():
             return {}
@@ -250,8 +246,13 @@ class RunFolder:
         return saved
 
 
-def _merit(metrics: dict[str, float], name: str) -> float:
-    return -metrics[name] if name in LOWER_IS_BETTER else metrics[name]
+def _as_toml(value: Any) -> Any:
+    """As it will be read back, since TOML has neither tuples nor null."""
+    if isinstance(value, dict):
+        return {name: _as_toml(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple):
+        return [_as_toml(inner) for inner in value]
+    return "None" if value is None else value
 
 
 def _write(path: Path, text: str) -> None:

@@ -27,8 +27,9 @@ Data = Annotated[
         str_from_instance=lambda data: [str(data)],
     ),
 ]
+HOOKS = "loss", "change_model"
 REMOTE_WINDOW = 16  # shards
-DROPS = 60, 80  # percent of the horizon: 12 and 16 of VQA's 20 epochs
+DROPS = 60, 80  # percent of the horizon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +130,8 @@ class Training(Runtime):
         "save_minutes",
         "tensorboard",
     )
+    # What an experiment may override. Each method defines its own `loss`, of one value an item.
+    hooks: ClassVar[tuple[str, ...]] = HOOKS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,6 +146,13 @@ class Training(Runtime):
     def task(self, resume: Path | None) -> "Task[Any]":
         """The method's model, batches and losses; `resume` is the checkpoint of an earlier try."""
         raise NotImplementedError
+
+    def change_model(self, model: Any) -> None:
+        """An experiment may alter the model here, once it holds its starting weights."""
+
+    def merit(self, metrics: dict[str, float]) -> float:
+        """What validations are compared by. Higher is better."""
+        return metrics[self.select]
 
     def at_demo_scale(self) -> Self:
         """With the rates and lengths that suit the demo."""

@@ -3,17 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor, nn
 
+from vlfast.arrays import Indices
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine.settings import Training
+from vlfast.errors import InputError
 
 B = TypeVar("B")
+
+
+class MixedPrecision(nn.Module):
+    """A model in float32, some of whose parameters may compute in bf16."""
+
+    def compute_parameters(self) -> list[nn.Parameter]:
+        raise NotImplementedError
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        """For scoring alone: it discards the float32 values that training needs."""
+        for parameter in self.compute_parameters():
+            parameter.data = parameter.data.to(dtype)
+        return self
 
 
 class Group(NamedTuple):
@@ -39,7 +53,7 @@ class Task(Protocol[B]):
         """On the device, in float32."""
 
     @property
-    def item_shards(self) -> NDArray[np.integer]:
+    def item_shards(self) -> Indices:
         """The shard of each training item."""
 
     @property
@@ -55,12 +69,10 @@ class Task(Protocol[B]):
 
     def group(self, name: str) -> Group: ...
 
-    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+    def sizes(self, items: Indices) -> Indices:
         """About how many tokens each item has, judging by the index."""
 
-    def passes(
-        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
-    ) -> list[Pass[B]]:
+    def passes(self, epoch: int, items: Indices, shares: Sequence[Indices] = ()) -> list[Pass[B]]:
         """This rank's items of one update, split to fit memory. Called on several threads at once.
 
         `shares` has every rank's items, if there are several. A model with batch norms makes one
@@ -77,10 +89,42 @@ class Task(Protocol[B]):
         """Writes a snapshot of the parameters and buffers. Called while training goes on."""
 
 
-def validates(recipe: Training) -> bool:
-    """Whether to open the validation split. Only the default one may be absent."""
-    assert recipe.data is not None
-    if recipe.val_split != Training.val_split or Split.exists(recipe.data, recipe.val_split):
-        return True
-    say(f"{recipe.data} has no val split: nothing is validated, and best/ follows last/.")
-    return False
+class Splits(NamedTuple):
+    train: Split
+    val: Split | None
+
+    @classmethod
+    def open(cls, recipe: Training, method: str) -> "Splits":
+        """Only the default validation split may be absent."""
+        data = recipe.data
+        assert data is not None
+
+        def checked(name: str) -> Split:
+            split = Split(data, name)
+            if split.manifest.method != method:
+                raise InputError(
+                    f"{split.folder} holds {split.manifest.method} shards, not {method} ones. Make "
+                    f"this recipe's with `python -m vlfast.shard {method}`."
+                )
+            return split
+
+        train = checked(recipe.train_split)
+        if recipe.val_split != Training.val_split or Split.exists(data, recipe.val_split):
+            return cls(train, checked(recipe.val_split))
+        say(f"{data} has no val split: nothing is validated, and best/ follows last/.")
+        return cls(train, None)
+
+    @property
+    def fingerprint(self) -> str:
+        return "".join(split.manifest.fingerprint for split in self if split)
+
+
+def summed_loss(recipe: Training, each: object, count: int, item: str) -> Tensor:
+    """The sum of what the recipe's `loss` returned for `count` items. An experiment may err."""
+    if not isinstance(each, Tensor) or each.shape != (count,):
+        found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
+        raise InputError(
+            f"{type(recipe).__name__}.loss returned {found} for {count} {item}s. Return a tensor "
+            f"of one value a {item}: vlfast takes the mean, over all passes and GPUs."
+        )
+    return each.sum()

@@ -1,27 +1,30 @@
 """Checkpoints: our folders, released files, and BERT models from `transformers`."""
 
 import functools
-import json
-import pickle
-import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlfast.data.files import read_json
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.engine.experiment import Experiment
-from vlfast.engine.settings import Training
 from vlfast.errors import InputError
+from vlfast.models.change import Change, Code
 from vlfast.models.config import EncoderConfig
+from vlfast.models.files import (
+    CONFIG,
+    WEIGHTS,
+    describe,
+    find_checkpoint,
+    read_tensors,
+    unlike,
+    write_folder,
+)
 from vlfast.models.model import Model
 from vlfast.models.released import (
     ANSWER_BIAS,
@@ -31,29 +34,6 @@ from vlfast.models.released import (
     plain_keys,
     released_keys,
 )
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Change:
-    """How an experiment altered the model, and all the tensors of the result."""
-
-    source: str
-    apply: Callable[[Model], None]
-    tensors: dict[str, Tensor]
-
-    @torch.no_grad()
-    def restore(self, model: Model) -> None:
-        """Fills a model that has been altered."""
-        places = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        if wrong := _unlike(places, self.tensors):
-            raise InputError(
-                f"{self.source} does not fit the model that the recipe builds. Missing, unexpected "
-                f"or misshapen: {', '.join(wrong)}. Use the code and settings that trained it."
-            )
-        for name, place in places.items():
-            place.copy_(self.tensors[name])
 
 
 @dataclass(frozen=True)
@@ -74,12 +54,15 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return self.load_tokenizer()
 
+    @property
+    def attention(self) -> str:
+        return self.inputs.get("attention", "joint")
+
     def scoring_model(self) -> Model:
         model = Model(self.config)
         fresh = model.load(self.weights)
         if self.change:
-            self.change.apply(model)
-            self.change.restore(model)
+            self.change.remake(model)
             fresh = []
         needed = [name for name in fresh if not name.startswith(("word_head", "region_head"))]
         if needed:
@@ -97,9 +80,7 @@ def tokenizer_loader(name_or_dir: str | Path) -> Callable[[], Tokenizer]:
 
 def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: Path) -> None:
     """Writes `weights` with everything else that `checkpoint` says of them."""
-    folder.mkdir(parents=True, exist_ok=True)
     description = {
-        "format_version": FORMAT_VERSION,
         **checkpoint.inputs,
         "vocabulary_hash": checkpoint.tokenizer.vocabulary_hash,
         "feature_source": checkpoint.feature_source,
@@ -107,9 +88,7 @@ def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: 
     }
     if checkpoint.experiment:
         description["experiment"] = asdict(checkpoint.experiment)
-    (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
-    save_file(weights, folder / "model.safetensors")
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # it is written private
+    write_folder(folder, description, weights)
     checkpoint.tokenizer.save(folder)
 
 
@@ -117,21 +96,15 @@ def load_checkpoint(
     path: Path,
     config: Path | None = None,
     text_encoder: str = DEFAULT_TEXT_ENCODER,
-    recipe: str | Path | Training | None = None,
+    recipe: Code = None,
 ) -> Checkpoint:
     """Opens a checkpoint folder, a run folder's best, or a released file.
 
     `config` and `text_encoder` give a released file's sizes and tokenizer. A model that an
     experiment changed needs `recipe`: that experiment, or its file, which is then run.
     """
-    if (path / "best").is_dir():
-        path = path / "best"
-    if path.is_dir():
+    if (path := find_checkpoint(path)).is_dir():
         return _load_folder(path, recipe)
-    if not path.exists():
-        raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
-    if path.name == "model.safetensors" and _describe(path.parent):
-        return _load_folder(path.parent, recipe)
 
     state = plain_keys(read_tensors(path))
     two_stream = is_two_stream(state)
@@ -145,7 +118,7 @@ def load_checkpoint(
 def load_any(name: str, flag: str) -> Checkpoint:
     """What `load_checkpoint` or else `load_text_encoder` opens. `flag` is for messages."""
     path = Path(name)
-    ours = path.is_file() or (path / "best").is_dir() or _describe(path)
+    ours = path.is_file() or (path / "best").is_dir() or describe(path) is not None
     return load_checkpoint(path) if ours else load_text_encoder(name, flag)
 
 
@@ -186,17 +159,8 @@ def read_config(path: Path) -> EncoderConfig:
     return EncoderConfig.from_json(read_json(path), path)
 
 
-def _describe(folder: Path) -> dict[str, Any] | None:
-    """The folder's config.json, if it is one of ours."""
-    path = folder / "config.json"
-    description = read_json(path) if path.is_file() else None
-    return (
-        description if isinstance(description, dict) and "format_version" in description else None
-    )
-
-
-def _load_folder(folder: Path, recipe: str | Path | Training | None) -> Checkpoint:
-    description = _describe(folder)
+def _load_folder(folder: Path, recipe: Code) -> Checkpoint:
+    description = describe(folder)
     if description is None:
         raise InputError(
             f"{folder} is not a vlfast checkpoint. Name a run's best/ or last/ folder or a "
@@ -207,18 +171,14 @@ def _load_folder(folder: Path, recipe: str | Path | Training | None) -> Checkpoi
             f"{folder} holds a TAB-VCR or R2C model, not a BERT. Use it with VCR shards, in "
             "evaluate or a tabvcr or r2c recipe."
         )
-    if (version := description.pop("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
-    config = EncoderConfig.from_json(description.pop("model", None), folder / "config.json")
+    config = EncoderConfig.from_json(description.pop("model", None), folder / CONFIG)
     try:
         experiment = msgspec.convert(description.pop("experiment", None), Experiment | None)
     except msgspec.ValidationError as error:
         raise InputError(f"{folder}/config.json: {error}. Copy the checkpoint again.") from None
-    weights, change = read_tensors(folder / "model.safetensors"), None
-
-    wrong = _unlike(dict(Model(config).named_parameters()), weights)
-    if experiment and experiment.changes_model:
-        change = Change(str(folder), experiment.recipe(recipe, folder).change_model, weights)
+    weights = read_tensors(folder / WEIGHTS)
+    wrong = unlike(dict(Model(config).named_parameters()), weights)
+    if change := Change.of(experiment, recipe, folder, weights):
         weights = {name: tensor for name, tensor in weights.items() if name not in wrong}
     elif wrong:
         raise InputError(
@@ -233,26 +193,3 @@ def _load_folder(folder: Path, recipe: str | Path | Training | None) -> Checkpoi
     if checkpoint.tokenizer.vocabulary_hash != vocabulary_hash:
         raise InputError(f"{folder} holds another tokenizer than it was trained with. Restore it.")
     return replace(checkpoint, experiment=experiment, change=change)
-
-
-def _unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
-    """The names that are missing, unexpected or misshapen."""
-    shapes = [{(name, t.shape) for name, t in tensors.items()} for tensors in (expected, found)]
-    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
-        raise InputError(
-            f"{path} is cut short, or holds more than tensors and plain values. Download it "
-            "again, or save its state dict alone."
-        ) from None
-    if isinstance(state, dict):
-        state = state.get("model_state_dict", state)
-    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
-        raise InputError(f"{path} holds no state dict, bare or under model_state_dict.")
-    return state

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vlfast.engine.task import MixedPrecision
 from vlfast.models.config import EncoderConfig
 from vlfast.models.encoder import Encoder
 from vlfast.models.inputs import Inputs, RegionInputs
@@ -81,7 +82,7 @@ class AnswerHead(nn.Module):
         return self.decoder(functional.dropout(hidden, ANSWER_DROPOUT if dropout else 0.0))
 
 
-class Model(nn.Module):
+class Model(MixedPrecision):
     """Call `load` before use: a new model's weights are uninitialised."""
 
     def __init__(self, config: EncoderConfig, dropout: float = 0.0) -> None:
@@ -173,12 +174,6 @@ class Model(nn.Module):
         like = torch.empty(0, dtype=dtype, device=self.device)
         fused = all(attention_kernel.serves(like, width) for width in self.config.head_widths)
         return fused and use_kernel("graphs", like)
-
-    def compute_in(self, dtype: torch.dtype) -> "Model":
-        """For scoring alone: it discards the float32 values that training needs."""
-        for parameter in self.compute_parameters():
-            parameter.data = parameter.data.to(dtype)
-        return self
 
 
 def _pool(pooler: nn.Module, rows: Tensor, pooled: Tensor) -> Tensor:

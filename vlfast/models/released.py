@@ -89,6 +89,12 @@ def released_keys(name: str, two_stream: bool) -> list[str]:
     return [f"bert.encoder.{layer}.{index}.{key}.{leaf}" for key in parts[part]]
 
 
+def decays(name: str, two_stream: bool) -> bool:
+    """BERT's rule, on the released names: so the norms after co-attention decay."""
+    key = released_keys(name, two_stream)[0]
+    return "bias" not in key and "LayerNorm.weight" not in key
+
+
 def plain_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Strips the prefixes that wrappers add, and renames old LayerNorm parameters."""
 

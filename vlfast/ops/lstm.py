@@ -13,12 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.ops import dispatch
-
-Indices = NDArray[np.int64]
 
 SHUT = -1e4  # a gate's input whose sigmoid is 0 in every precision
 MARK_WIDTH = 8  # of the input that marks filler; keeps rows aligned for tensor cores

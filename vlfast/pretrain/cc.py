@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from vlfast.arrays import Indices
 from vlfast.console import say
 from vlfast.engine.scoring import score_groups
-from vlfast.engine.task import Pass
+from vlfast.engine.task import Pass, summed_loss
 from vlfast.errors import InputError
 from vlfast.models.examples import epoch_key
 from vlfast.models.losses import divergence, word_loss
 from vlfast.models.model import Model
 from vlfast.models.packing import Masking
-from vlfast.pretrain.sentences import Indices, SentenceReader
+from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import MASK_RATE, CcRecipe
 from vlfast.pretrain.task import SentenceBatch, SentenceTask
 
@@ -56,7 +56,8 @@ class CcTask(SentenceTask[CcRecipe]):
     def losses(self, batch: SentenceBatch) -> dict[str, Tensor]:
         chunk = batch.chunk
         out = self.model(chunk.inputs)
-        sums = {"alignment": functional.cross_entropy(out.match, batch.labels, reduction="sum")}
+        each = self.recipe.loss(out.match, batch.labels)
+        sums = {"alignment": summed_loss(self.recipe, each, len(out.match), "caption")}
         nothing = out.match.new_zeros(())
         if self.masking.token_rate:
             sums["words"] = (

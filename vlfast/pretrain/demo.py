@@ -1,4 +1,4 @@
-"""Captions and questions in VisDial's demo world, so that one demo can start from another.
+"""The demo's captions and questions.
 
 An image holds an animal and a vehicle. A caption names both, and a question asks for one of them.
 Without the regions, half the alignments and a fifth of the answers are right.
@@ -12,11 +12,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from vlfast.data.reader import Split
-from vlfast.data.sources import RegionFlags
+from vlfast.models import demo as world
 from vlfast.pretrain.answers import ANNOTATORS
 from vlfast.pretrain.settings import CC
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
-from vlfast.visdial import demo as world
+from vlfast.vision.flags import RegionFlags
 
 IMAGES = {"train": 1000, "val": 200}
 

@@ -10,12 +10,10 @@ import numpy as np
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine import ranks
-from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
-from vlfast.models.model import Model
-from vlfast.models.splitting import row_budget
+from vlfast.models.scoring import scoring_models
 from vlfast.pretrain import cc, vqa
 from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import CC, VQA
@@ -35,21 +33,19 @@ def evaluate(
     if split.manifest.method == CC:
         if len(checkpoints) > 1:
             raise InputError("Conceptual Captions has no ensembles. Give one --checkpoint.")
-        if (
-            lacking := {"word_head.bias", "region_head.decoder.bias"}
-            - checkpoints[0].weights.keys()
-        ):
+        (only,) = checkpoints
+        lacking = {"word_head.bias", "region_head.decoder.bias"} - only.weights.keys()
+        if lacking and not only.change:
             raise InputError(
-                f"{checkpoints[0].source} lacks {', '.join(sorted(lacking))}. Train from it with "
-                "--init."
+                f"{only.source} lacks {', '.join(sorted(lacking))}. Train from it with --init."
             )
-        (model,), max_rows = _models(checkpoints, runtime)
+        (model,), max_rows = scoring_models(checkpoints, runtime)
         return cc.measure(model, reader, max_rows, runtime.workers)
 
     answers, *others = (vqa.head_answers(checkpoint, split) for checkpoint in checkpoints)
     if any(other != answers for other in others):
         raise InputError("The checkpoints have different answers. Evaluate them one at a time.")
-    models, max_rows = _models(checkpoints, runtime)
+    models, max_rows = scoring_models(checkpoints, runtime)
     members = list(zip(models, readers, weights or [1.0] * len(models), strict=True))
     chosen = vqa.choose(members, max_rows, runtime.workers)
     ids, labelled = reader.table["question_id"], "votes" in reader.table
@@ -64,11 +60,3 @@ def evaluate(
     if not labelled:
         say(f"{split.folder} has no true answers. Submit {out / 'answers.json'} to EvalAI.")
     return vqa.measure(reader, chosen) if labelled else {}
-
-
-def _models(checkpoints: Sequence[Checkpoint], runtime: Runtime) -> tuple[list[Model], int]:
-    """The models on the device, and how many rows a pass may have."""
-    device = choose_device(runtime.device)
-    dtype = compute_dtype(runtime.precision, device)
-    models = [one.scoring_model().compute_in(dtype).to(device) for one in checkpoints]
-    return models, runtime.max_rows or min(row_budget(model, dtype, False) for model in models)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlfast.data.address import Location
+from vlfast.arrays import Indices
 from vlfast.data.reader import Split
 from vlfast.engine import ranks
 from vlfast.errors import InputError
@@ -17,18 +17,6 @@ from vlfast.models.provenance import require_match
 from vlfast.ops.dispatch import extension
 from vlfast.pretrain.settings import CC, LIMITS, TABLE, Limits
 
-Indices = NDArray[np.integer]
-
-
-def open_split(data: Location, name: str, method: str) -> Split:
-    split = Split(data, name)
-    if split.manifest.method != method:
-        raise InputError(
-            f"{split.folder} holds {split.manifest.method} shards. Make this recipe's with "
-            f"`python -m vlfast.shard {method}`."
-        )
-    return split
-
 
 class SentenceReader:
     def __init__(self, split: Split, model: Checkpoint) -> None:
@@ -36,6 +24,11 @@ class SentenceReader:
             raise InputError(
                 f"{model.source} is language-only, but {split.folder} needs a two-stream model. "
                 "Train one from it with --init."
+            )
+        if model.attention != "joint":
+            raise InputError(
+                f"{model.source} has {model.attention} attention, but {split.folder} is read with "
+                "joint attention. Train from it with --init."
             )
         require_match(model, split)
         method = split.manifest.method

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Training, require_range
+from vlfast.engine.settings import require_range
+from vlfast.models.settings import EncoderRecipe
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vlfast.pretrain.cc import CcTask
     from vlfast.pretrain.vqa import VqaTask
 
@@ -30,11 +32,7 @@ LIMITS = {CC: Limits(36, 37), VQA: Limits(16, 100)}  # ViLBERT's
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainRecipe(Training):
-    text_encoder: str = DEFAULT_TEXT_ENCODER
-    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
-    model_config: Path | None = None
-    """A ViLBERT JSON with the sizes of a released --init file, or of a new second stream."""
+class PretrainRecipe(EncoderRecipe):
     adapt: bool = False
     """Lets --init take data with other features, words or answers, by resetting the layers that
     depend on them."""
@@ -54,7 +52,6 @@ class PretrainRecipe(Training):
         super().__post_init__()
         require_range(self, 3, math.inf, "max_length")
         require_range(self, 1, math.inf, "max_regions", "val_items")
-        require_range(self, 0, 0.99, "dropout")
 
     def at_demo_scale(self) -> Self:
         steps = self.demo_steps
@@ -88,6 +85,12 @@ class CcRecipe(PretrainRecipe):
         require_range(self, 0, 1, "token_mask_rate", "region_mask_rate")
         require_range(self, 0, math.inf, "text_lr_share")
 
+    def loss(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        """Each caption's alignment loss, from [captions, 2] and [captions]. 1 is a mismatch."""
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, labels, reduction="none")
+
     def task(self, resume: Path | None) -> "CcTask":
         from vlfast.pretrain.cc import CcTask
 
@@ -112,6 +115,12 @@ class VqaRecipe(PretrainRecipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 0, math.inf, "head_lr")
+
+    def loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
+        """One loss a question, summed over answers. Both arguments are [questions, answers]."""
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
+        return binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
     def task(self, resume: Path | None) -> "VqaTask":
         from vlfast.pretrain.vqa import VqaTask

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from vlfast.console import progress, say
 from vlfast.data.features import RegionSource
 from vlfast.data.manifest import MANIFEST, Manifest
-from vlfast.data.sources import RegionFlags
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError
@@ -23,6 +22,7 @@ from vlfast.pretrain.answers import ANNOTATORS, TYPES, common_answers, normalise
 from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import Annotation, read_annotations, read_questions
 from vlfast.pretrain.settings import CC, LEAST_CONSENSUS, TABLE, VQA
+from vlfast.vision.flags import RegionFlags
 
 
 def shard_cc(

@@ -1,26 +1,26 @@
 """VQA: a score for each answer of a fixed list, fitted to how many people gave it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
+from vlfast.arrays import Indices
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine.scoring import score_groups
-from vlfast.engine.task import Pass
+from vlfast.engine.task import Pass, summed_loss
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.inputs import Inputs
 from vlfast.models.model import Model
 from vlfast.models.packing import Masking
-from vlfast.models.training import with_new_answers
+from vlfast.models.start import with_heads
 from vlfast.pretrain.answers import CREDIT, TYPES
-from vlfast.pretrain.sentences import Indices, SentenceReader
+from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import TABLE, VqaRecipe
 from vlfast.pretrain.task import SentenceBatch, SentenceTask
 
@@ -40,7 +40,8 @@ class VqaTask(SentenceTask[VqaRecipe]):
 
     def losses(self, batch: SentenceBatch) -> dict[str, Tensor]:
         logits = self.model(batch.chunk.inputs).answers
-        return {"answers": answer_loss(logits, soft_targets(batch.labels, logits))}
+        each = self.recipe.loss(logits, soft_targets(batch.labels, logits))
+        return {"answers": summed_loss(self.recipe, each, len(logits), "question")}
 
     def validate(self) -> dict[str, float] | None:
         reader, recipe = self.val_reader, self.recipe
@@ -57,28 +58,25 @@ class VqaTask(SentenceTask[VqaRecipe]):
         head_answers(start, split)
         return SentenceReader(split, start)
 
-    def _with_head(self, start: Checkpoint, split: Split) -> Checkpoint:
+    def _with_head(
+        self, start: Checkpoint, recipe: VqaRecipe, split: Split
+    ) -> tuple[Checkpoint, dict[str, Any]]:
         _require_votes(split)
-        answers, fits = split.manifest.details["answers"], False
         if start.config.answers:
             try:
-                fits = bool(head_answers(start, split))
+                head_answers(start, split)
             except InputError as error:
-                if not self.recipe.adapt:
+                if not recipe.adapt:
                     raise InputError(f"{error} Or pass --adapt, for a new head.") from None
-        start = start if fits else with_new_answers(start, len(answers))
-        return replace(start, inputs={"answers": answers})
+                start = with_heads(start, answers=0)
+        answers = split.manifest.details["answers"]
+        return with_heads(start, len(answers)), {"answers": answers}
 
 
 def soft_targets(votes: Tensor, like: Tensor) -> Tensor:
     """From [questions, 10] classes, where -1 is none of them, to [questions, answers]."""
     counts = torch.zeros_like(like).scatter_add_(1, votes.clamp(min=0), (votes >= 0).to(like.dtype))
     return (CREDIT * counts).clamp(max=1)
-
-
-def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Summed over answers and questions."""
-    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
 
 
 def head_answers(model: Checkpoint, split: Split) -> list[str]:

@@ -13,34 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlfast.data.address import Location
+from vlfast.arrays import Indices
 from vlfast.data.reader import Split
-from vlfast.errors import InputError
 from vlfast.models.packing import bucket, stack_rows
-from vlfast.ops.lstm import Envelope, Indices, Packing
+from vlfast.ops.lstm import Envelope, Packing
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.checkpoint import Description
 from vlfast.vcr.model_inputs import Inputs, Text, starts
 from vlfast.vcr.settings import Subtask
 
 SMALL_MEMBERS = ("json", *(f"{task}_{member}" for task in TASKS for member in ("tags", "table")))
-
-
-def open_split(data: Location, name: str) -> Split:
-    split = Split(data, name)
-    manifest = split.manifest
-    if manifest.method != "vcr":
-        raise InputError(
-            f"{split.folder} holds {manifest.method} shards, not VCR's. Name a folder written by "
-            "`python -m vlfast.shard vcr`."
-        )
-    if manifest.details["embedding_source"] is None or manifest.feature_width is None:
-        lacking = "word embeddings" if manifest.feature_width else "object features"
-        raise InputError(
-            f"{split.folder} has no {lacking}, which TAB-VCR and R2C need. Shard it again with "
-            "the feature files or --images, and with --bert or the released embeddings."
-        )
-    return split
 
 
 def embedding_width(split: Split) -> int:

@@ -19,10 +19,13 @@ from vlfast.vcr.settings import ACCURACIES, Subtask
 
 
 def checkpoints_with_tasks(
-    paths: Sequence[Path], subtask: Subtask | None = None, new_tags: bool | None = None
+    paths: Sequence[Path],
+    subtask: Subtask | None = None,
+    new_tags: bool | None = None,
+    recipe: str | None = None,
 ) -> list[tuple[Subtask, Checkpoint]]:
     """Ours know their task. Released files take `subtask`, or the tasks left, the answer first."""
-    checkpoints = [load_checkpoint(path) for path in paths]
+    checkpoints = [load_checkpoint(path, recipe) for path in paths]
     known = [checkpoint.description.task for checkpoint in checkpoints]
     left = (task for task in ACCURACIES if task not in known)
     chosen = []

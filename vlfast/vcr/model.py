@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlfast.engine.loader import to_device
+from vlfast.engine.task import MixedPrecision
 from vlfast.errors import InputError
 from vlfast.ops.lstm import Columns, Packing, lstm
 from vlfast.vcr.cnn.config import CLASS_WIDTH, CLASSES, CnnConfig
@@ -79,7 +80,7 @@ class Recurrence(nn.Module):
         return Columns(words * masks.index_select(0, packing.sequences))
 
 
-class Model(nn.Module):
+class Model(MixedPrecision):
     """Grounds each word in its object, and encodes. A head adds `forward`: logits [pairs]."""
 
     output: nn.Linear
@@ -104,22 +105,21 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.output.weight.device
+        return next(self.parameters()).device
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the large products, and of the rest."""
+        return next(self.encoder.parameters()).dtype, next(self.output.parameters()).dtype
 
     def compute_parameters(self) -> list[nn.Parameter]:
         """Those of the large products. Pooling, attention and the head stay in float32."""
         large = (m for m in self.modules() if isinstance(m, Recurrence) or m is self.downsample)
         return [parameter for module in large for parameter in module.parameters()]
 
-    def compute_in(self, dtype: torch.dtype) -> Self:
-        """For scoring alone: it discards the float32 values that training needs."""
-        for parameter in self.compute_parameters():
-            parameter.data = parameter.data.to(dtype)
-        return self
-
     def encode(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
         """Each text's states [rows, 2 * hidden], and the objects that ground them."""
-        compute, precise = next(self.encoder.parameters()).dtype, self.output.weight.dtype
+        compute, precise = self.dtypes
         objects = inputs.objects.to(compute)
         if self.downsample is not None:
             objects = self.downsample(F.dropout(objects, self.object_dropout, self.training)).relu()

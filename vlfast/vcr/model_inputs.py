@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.errors import InputError
-from vlfast.ops.lstm import Indices, Packing
+from vlfast.ops.lstm import Packing
 
 
 @dataclass(frozen=True)

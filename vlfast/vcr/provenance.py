@@ -7,6 +7,7 @@ from vlfast.errors import InputError
 from vlfast.vcr.batches import embedding_width
 from vlfast.vcr.checkpoint import Checkpoint, Description
 from vlfast.vcr.cnn.config import image_source
+from vlfast.vcr.splits import require_inputs
 from vlfast.vcr.switches import require_switch
 
 ENCODER_INPUTS = ("encoder.lstm.weight_ih", "query_encoder.lstm.weight_ih")
@@ -15,6 +16,7 @@ RAW_FEATURE_WEIGHTS = (*ENCODER_INPUTS, "object_attention.", "reasoner.lstm.weig
 
 def for_split(description: Description, split: Split) -> Description:
     """Describes the same model on the split's features, embeddings, names and tags."""
+    require_inputs(split)
     manifest = split.manifest
     assert manifest.feature_width is not None
     source, width = manifest.feature_source, manifest.feature_width

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.arrays import Indices
 from vlfast.engine.scoring import score_groups
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
-from vlfast.ops.lstm import Indices
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.batches import ItemReader
 from vlfast.vcr.model import Model

@@ -11,12 +11,14 @@ from vlfast.vcr.cnn.config import CnnConfig, source_prefix
 from vlfast.vcr.model import Config
 from vlfast.vcr.provenance import adapt, for_split, require_match
 from vlfast.vcr.settings import SIZES, VcrRecipe
+from vlfast.vcr.splits import require_inputs
 
 R2C_MLP_WIDTH = 1024
 
 
 def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
     """`--init` as the recipe describes it, or else a description with no weights."""
+    require_inputs(split)
     _require_resnet(recipe, split)
     if recipe.init is None:
         blank = Description(recipe.subtask, recipe.new_tags, None, "", blank_config(recipe))
@@ -27,7 +29,7 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
             return with_resnet(start, recipe, split)
         return start
 
-    start = loaded = load_checkpoint(recipe.init)
+    start = loaded = load_checkpoint(recipe.init, recipe)
     before = start.description
     variant = {name: getattr(before.model, name) for name in _asked(recipe)}
     if changes := _cnn_changes(before.model.cnn, recipe) or _changes(variant, recipe):
@@ -48,6 +50,8 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
     if recipe.adapt:
         start = adapt(start, split)
         if reset := sorted(loaded.weights.keys() - start.weights.keys()):
+            if start.change:
+                raise start.change.refusal()
             say(f"Reset for the new inputs: {', '.join(reset)}.")
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on them.")
     return start

@@ -1,28 +1,30 @@
 """VCR as the training loop sees it: a model, batches, a loss and an accuracy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from vlfast.arrays import Indices
 from vlfast.console import say, say_once
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, spare_bytes
-from vlfast.engine.experiment import capturable
-from vlfast.engine.task import Group, Pass, validates
+from vlfast.engine.experiment import Experiment, capturable
+from vlfast.engine.task import Group, Pass, Splits, summed_loss
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.annotations import CHOICES
-from vlfast.vcr.batches import Batch, ItemReader, open_split
+from vlfast.vcr.batches import Batch, ItemReader
 from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from vlfast.vcr.evaluation import validation
 from vlfast.vcr.model_inputs import Inputs
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.scoring import score_items
 from vlfast.vcr.settings import VcrRecipe
+from vlfast.vcr.sharding import METHOD
+from vlfast.vcr.splits import require_labels
 from vlfast.vcr.start import starting_checkpoint
 
 GPU_WORKING_BYTES = 4 << 30  # kept free of resident shards, for activations and graphs
@@ -30,12 +32,13 @@ GPU_WORKING_BYTES = 4 << 30  # kept free of resident shards, for activations and
 
 class VcrTask:
     def __init__(self, recipe: VcrRecipe, resume: Path | None = None) -> None:
-        assert recipe.data is not None
         self.recipe = recipe
         device = choose_device(recipe.device)
-        split = open_split(recipe.data, recipe.train_split)
-        start = load_checkpoint(resume) if resume else starting_checkpoint(recipe, split)
-        self.description = start.description
+        split, val = splits = Splits.open(recipe, METHOD)
+        start = load_checkpoint(resume, recipe) if resume else starting_checkpoint(recipe, split)
+        if resume and start.description.experiment:
+            start.description.experiment.note_edits(type(recipe), resume)
+        self.description = replace(start.description, experiment=Experiment.of(recipe))
         # A CNN's step is bound by its arithmetic, and filler boxes would enter its batch norms.
         self.graphed = (
             capturable(recipe)
@@ -44,15 +47,14 @@ class VcrTask:
         )
         self.reader = self._labelled(split, start, self.graphed)
         self.item_shards = split.sample_shards[self.reader.table["sample"]]
-        self.fingerprint = split.manifest.fingerprint
-
-        self.validation = None
-        if validates(recipe):
-            self.validation = self._labelled(open_split(recipe.data, recipe.val_split), start)
-            self.fingerprint += self.validation.split.manifest.fingerprint
+        self.fingerprint = splits.fingerprint
+        self.validation = self._labelled(val, start) if val else None
 
         torch.manual_seed(recipe.seed)
-        self.model = start.model(recipe.dropout, recipe.object_dropout).to(device)
+        model = start.model(recipe.dropout, recipe.object_dropout)
+        if not start.change:
+            recipe.change_model(model)
+        self.model = model.to(device)
         self._keep_resident(device)
         self.shard_source = None if self.reader.resident else split
 
@@ -62,11 +64,11 @@ class VcrTask:
     def group(self, name: str) -> Group:
         return Group(self.recipe.lr, self.recipe.weight_decay)
 
-    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+    def sizes(self, items: Indices) -> Indices:
         return self.reader.word_counts[items]
 
     def passes(
-        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
+        self, epoch: int, items: Indices, shares: Sequence[Indices] = ()
     ) -> list[Pass[Batch]]:
         """Always one, since the batch norms span it."""
         # Their all-reduces are captured with the pass, which NCCL needs all ranks to do at once.
@@ -81,7 +83,8 @@ class VcrTask:
         return self.choice_loss(self.reader.inputs(batch), batch.labels)
 
     def choice_loss(self, inputs: Inputs, labels: Tensor) -> dict[str, Tensor]:
-        return {"choice": self.recipe.loss(self.model(inputs).view(-1, CHOICES), labels).sum()}
+        each = self.recipe.loss(self.model(inputs).view(-1, CHOICES), labels)
+        return {"choice": summed_loss(self.recipe, each, len(labels), "question")}
 
     def validate(self) -> dict[str, float] | None:
         if self.validation is None:
@@ -93,11 +96,7 @@ class VcrTask:
 
     def _labelled(self, split: Split, start: Checkpoint, bucketed: bool = False) -> ItemReader:
         require_match(start, split)
-        if (split.items[self.recipe.subtask]["label"] < 0).any():
-            raise InputError(
-                f"{split.folder} has no labels to train or validate on. Name another with "
-                "--train-split or --val-split."
-            )
+        require_labels(split)
         return ItemReader(split, self.recipe.subtask, start.description, bucketed)
 
     def _keep_resident(self, device: torch.device) -> None:

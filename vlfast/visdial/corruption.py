@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.data.order import Order
 from vlfast.engine.task import Pass
 from vlfast.errors import InputError
@@ -16,7 +17,7 @@ from vlfast.models.inputs import Inputs
 from vlfast.models.packing import pack
 from vlfast.models.splitting import split_rounds
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.settings import VisDialRecipe
 
 LOSS = "inconsistency"

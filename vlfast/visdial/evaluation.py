@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
+from vlfast.arrays import Indices
 from vlfast.console import say
 from vlfast.data.reader import Split
-from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.settings import Runtime
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.provenance import require_match
-from vlfast.models.splitting import row_budget
+from vlfast.models.scoring import scoring_models
 from vlfast.scores import Measured
 from vlfast.visdial.results import SMALL_MEMBERS, RoundScores
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.scoring import measure, score_rounds
 from vlfast.visdial.settings import InputSettings, LongDialogs
 
@@ -49,8 +49,5 @@ def validation(scores: torch.Tensor, reader: RoundReader, items: Indices) -> Mea
 def _score(
     checkpoint: Checkpoint, reader: RoundReader, items: Indices, runtime: Runtime
 ) -> torch.Tensor:
-    device = choose_device(runtime.device)
-    dtype = compute_dtype(runtime.precision, device)
-    model = checkpoint.scoring_model().compute_in(dtype).to(device)
-    max_rows = runtime.max_rows or row_budget(model, dtype, training=False)
+    (model,), max_rows = scoring_models([checkpoint], runtime)
     return score_rounds(model, reader, items, max_rows, runtime.workers)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from vlfast.data.regions import Regions, region_rows
-from vlfast.data.sources import Extractor
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Precision
@@ -51,11 +51,8 @@ class Ranker:
         self.inputs = InputSettings.of(checkpoint.inputs)
         self._load_tokenizer = checkpoint.load_tokenizer
         self._max_rows = row_budget(self.model, dtype, training=False)
-        self._feature_source, self._detector, self._dtype = (
-            checkpoint.feature_source,
-            detector,
-            dtype,
-        )
+        self._feature_source = checkpoint.feature_source
+        self._detector, self._dtype = detector, dtype
 
     @classmethod
     def from_checkpoint(
@@ -66,14 +63,17 @@ class Ranker:
         precision: Precision = "auto",
         detector: str | Path | None = None,
         recipe: str | Path | None = None,
+        text_encoder: str | Path = DEFAULT_TEXT_ENCODER,
     ) -> "Ranker":
         """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`.
 
         `detector` says where the one that extracted its features is now, if that has moved.
         `recipe` is the FILE.py of an experiment that changed the model. It is run, so trust it.
+        `text_encoder` is the tokenizer of a released or exported file.
         """
         chosen = choose_device(device)
-        checkpoint = load_checkpoint(Path(path), Path(config) if config else None, recipe=recipe)
+        sizes = Path(config) if config else None
+        checkpoint = load_checkpoint(Path(path), sizes, str(text_encoder), recipe)
         return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector)
 
     def rank(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.arrays import Indices
 from vlfast.console import say
-from vlfast.data.address import Location
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
@@ -14,8 +14,6 @@ from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Example, Image, epoch_key
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.settings import InputSettings, LongDialogs
-
-Indices = NDArray[np.integer]
 
 
 @dataclass(frozen=True)
@@ -45,13 +43,6 @@ def round_rules(
         "sample": sampling.options if sampling else 0,
         "fit_answer": bool(sampling and sampling.fit_answer),
     }
-
-
-def open_split(data: Location, name: str) -> Split:
-    split = Split(data, name)
-    if split.manifest.method != "visdial":
-        raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VisDial's.")
-    return split
 
 
 class RoundReader:

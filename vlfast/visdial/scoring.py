@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.engine import ranks
 from vlfast.engine.scoring import score_groups
 from vlfast.errors import InputError
@@ -17,7 +18,7 @@ from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.packing import Chunk, pack
 from vlfast.models.splitting import split_rounds
-from vlfast.visdial.rounds import Indices, RoundReader
+from vlfast.visdial.rounds import RoundReader
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Training, require_range
+from vlfast.engine.settings import require_range
 from vlfast.errors import InputError
+from vlfast.models.settings import EncoderRecipe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from vlfast.models.model import Model
     from vlfast.visdial.losses import Rounds
     from vlfast.visdial.task import VisDialTask
+
+METHOD = "visdial"  # as manifests name it
 
 Attention = Literal["joint", "shared"]
 LongDialogs = Literal["truncate", "discard"]
@@ -42,13 +43,9 @@ class InputSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisDialRecipe(Training):
+class VisDialRecipe(EncoderRecipe):
     """Trains VisDial-BERT. An item is a round, so --batch-size counts rounds."""
 
-    text_encoder: str = DEFAULT_TEXT_ENCODER
-    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
-    model_config: Path | None = None
-    """A ViLBERT JSON with the sizes of a released --init file, or of a new second stream."""
     images: bool | None = None
     """Whether the model has the second stream. None follows --init."""
     adapt: bool = False
@@ -94,7 +91,6 @@ class VisDialRecipe(Training):
     inconsistency_weight: float = 1.0
     heads_only: bool = False
     """Freezes the encoder and the poolers, and with them the word head's tied matrix."""
-    dropout: float = 0.1
     image_lr: float | None = None
     """The peak rate outside BERT's embeddings, layers and word head. None is --lr."""
 
@@ -111,7 +107,6 @@ class VisDialRecipe(Training):
         require_range(self, 2, math.inf, "options")
         require_range(self, 8, math.inf, "max_length", "context_length")
         require_range(self, 0, 1, "token_mask_rate", "region_mask_rate")
-        require_range(self, 0, 0.99, "dropout")
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
         if self.corrupt != "half" and not self.inconsistency:
@@ -129,8 +124,10 @@ class VisDialRecipe(Training):
         scores = rounds.logits[..., 0] if self.dense_score == "z0" else rounds.scores
         return losses.dense_loss(scores, rounds.relevance, self.dense_target == "normalised")
 
-    def change_model(self, model: "Model") -> None:
-        """An experiment may alter the model here, once it holds its starting weights."""
+    def merit(self, metrics: dict[str, float]) -> float:
+        from vlfast.metrics import LOWER_IS_BETTER
+
+        return super().merit(metrics) * (-1 if self.select in LOWER_IS_BETTER else 1)
 
     def task(self, resume: Path | None) -> "VisDialTask":
         from vlfast.visdial.task import VisDialTask

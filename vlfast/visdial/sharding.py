@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from vlfast import scores
 from vlfast.console import progress, say
 from vlfast.data.features import Members
-from vlfast.data.sources import RegionFlags
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
 from vlfast.visdial.options import build_options
+from vlfast.vision.flags import RegionFlags
 
 METHOD = "visdial"
 CHUNK = 16384  # rounds whose options are measured at a time

@@ -1,41 +1,39 @@
 """VisDial as the training loop sees it: a model, batches, losses and metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recompute
 
+from vlfast.arrays import Indices
 from vlfast.console import say
-from vlfast.engine.device import choose_device, compute_dtype
-from vlfast.engine.experiment import Experiment, capturable, overrides
-from vlfast.engine.task import Group, Pass, validates
+from vlfast.data.reader import Split
+from vlfast.engine.experiment import overrides
+from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.examples import Piece
 from vlfast.models.losses import divergence, word_loss
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
-from vlfast.models.released import released_keys
-from vlfast.models.splitting import row_budget, split_rounds
-from vlfast.models.training import decays, starting_model
+from vlfast.models.splitting import split_rounds
+from vlfast.models.start import TEXT_WEIGHTS, load_resumed, start_for, with_heads, with_inputs
+from vlfast.models.task import EncoderTask
 from vlfast.ops.dispatch import use_kernel
 from vlfast.visdial import corruption
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
 from vlfast.visdial.evaluation import validation
 from vlfast.visdial.losses import Rounds, nsp_loss
 from vlfast.visdial.results import SMALL_MEMBERS
-from vlfast.visdial.rounds import Indices, RoundReader, Sampling, open_split
+from vlfast.visdial.rounds import RoundReader, Sampling
 from vlfast.visdial.scoring import score_rounds
-from vlfast.visdial.settings import InputSettings, VisDialRecipe
-from vlfast.visdial.start import resumed_checkpoint, starting_checkpoint
-
-BERT_KEYS = ("bert.embeddings.", "bert.encoder.layer.", "cls.predictions.")
+from vlfast.visdial.settings import METHOD, InputSettings, VisDialRecipe
 
 
 @dataclass(frozen=True)
@@ -46,29 +44,23 @@ class RoundBatch:
     relevance: Tensor | None  # [rounds, options], under the dense objective
 
 
-class VisDialTask:
+class VisDialTask(EncoderTask[VisDialRecipe]):
     def __init__(self, recipe: VisDialRecipe, resume: Path | None = None) -> None:
-        assert recipe.data is not None
-        self.recipe = recipe
-        device = choose_device(recipe.device)
-        split = open_split(recipe.data, recipe.train_split)
-        start = resumed_checkpoint(recipe, resume) if resume else starting_checkpoint(recipe, split)
+        split, val = splits = Splits.open(recipe, METHOD)
+        start = load_resumed(recipe, resume) if resume else _start(recipe, split)
         require_match(start, split)
         self.inputs = InputSettings.of(start.inputs)
         self.reader = RoundReader(split, self.inputs, start.config, start.tokenizer)
-        self.items = self._training_items()
+        self.items = _training_items(recipe, self.reader)
         self.item_shards = split.sample_shards[self.reader.table["sample"][self.items]]
         self.shard_source = split
-        self.fingerprint = split.manifest.fingerprint
 
         self._validation: tuple[RoundReader, Indices] | None = None
-        if validates(recipe):
-            val = open_split(recipe.data, recipe.val_split)
+        if val:
             require_match(start, val)
             val.hold(*SMALL_MEMBERS)
             reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
-            self._validation = reader, self._validation_items(reader)
-            self.fingerprint += val.manifest.fingerprint
+            self._validation = reader, _validation_items(recipe, reader)
 
         region_rate = recipe.region_mask_rate if start.config.two_stream else 0.0
         if region_rate and not split.manifest.classes:
@@ -100,40 +92,16 @@ class VisDialTask:
         if recipe.inconsistency:
             self.corruption = Corruption(recipe, self.reader, self.items, self.item_shards)
 
-        model = starting_model(start, recipe.seed, recipe.dropout)
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        if recipe.heads_only:
-            for parameter, name in names.items():
-                parameter.requires_grad_(name.partition(".")[0].endswith("_head"))
-        recipe.change_model(model)
-        if start.change:
-            start.change.restore(model)
-        self._groups = {n: self._group(names.get(p), p, start) for n, p in model.named_parameters()}
-        self.model = model.to(device)
-        self._description = replace(
-            start, weights={}, change=None, experiment=Experiment.of(recipe)
-        )
-        dtype = compute_dtype(recipe.precision, device)
-        self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
+        super().__init__(recipe, splits, start, lambda n: _in_head(n) or not recipe.heads_only)
         # A split round runs eagerly, which would need its memory again beside the graphs' pool.
         whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
-        self.graphed = bool(whole) and capturable(recipe) and self.model.capturable(dtype)
+        self.graphed = bool(whole) and self._capturable()
         if self.graphed and (recipe.inconsistency or recipe.heads_only):
-            self.graphed = use_kernel("ablation_graphs", torch.empty(0, device=device))
+            self.graphed = use_kernel("ablation_graphs", torch.empty(0, device=self.model.device))
 
-    def compute_parameters(self) -> list[nn.Parameter]:
-        return self.model.compute_parameters()
-
-    def group(self, name: str) -> Group:
-        return self._groups[name]
-
-    def _group(self, name: str | None, parameter: Tensor, start: Checkpoint) -> Group:
-        """The released code's groups. `name` is None for a parameter that an experiment added."""
-        recipe, two_stream = self.recipe, start.config.two_stream
-        in_bert = name and released_keys(name, two_stream)[0].startswith(BERT_KEYS)
-        rate = recipe.lr if in_bert or recipe.image_lr is None else recipe.image_lr
-        decaying = decays(name, two_stream) if name else parameter.dim() > 1
-        return Group(rate, recipe.weight_decay if decaying else 0.0)
+    def _rate(self, name: str) -> float:
+        recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)
+        return recipe.lr if in_bert or recipe.image_lr is None else recipe.image_lr
 
     def sizes(self, items: Indices) -> Indices:
         return self.reader.most_rows(self.items[items], self.sampling.options)
@@ -205,13 +173,7 @@ class VisDialTask:
         logits = torch.cat(matches).view(-1, self.sampling.options, 2)
 
         each = recipe.loss(Rounds(logits, batch.relevance))
-        if not isinstance(each, Tensor) or each.shape != logits.shape[:1]:
-            found = list(each.shape) if isinstance(each, Tensor) else type(each).__name__
-            raise InputError(
-                f"{type(recipe).__name__}.loss returned {found} for {len(logits)} rounds. Return "
-                "a tensor of one value a round: vlfast takes the mean, over all passes and GPUs."
-            )
-        sums = {self.objective: each.sum()}
+        sums = {self.objective: summed_loss(recipe, each, len(logits), "round")}
         if "nsp" in self._besides:
             sums["nsp"] = recipe.nsp_weight * nsp_loss(logits).sum()
         if "words" in self._besides:
@@ -238,32 +200,40 @@ class VisDialTask:
         scores = score_rounds(self.model, reader, items, self.max_rows, self.recipe.workers)
         return validation(scores, reader, items)
 
-    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self._description, weights, folder)
 
-    def _training_items(self) -> Indices:
-        reader, recipe = self.reader, self.recipe
-        usable = _answered(reader, "train")
-        if recipe.objective == "dense":
-            usable &= reader.table["dense"] > 0
-            if not usable.any():
-                raise InputError(
-                    f"{reader.split.folder} has no dense annotations. Shard it with --dense FILE."
-                )
-        return reader.select(usable, recipe.long_dialogs, "answer_length")
+def _start(recipe: VisDialRecipe, split: Split) -> Checkpoint:
+    start = start_for(split, recipe, recipe.images, recipe.adapt)
+    start = with_heads(start, inconsistency=recipe.inconsistency is not None)
+    chosen = {name: value for name, value in vars(recipe).items() if value is not None}
+    return with_inputs(start, recipe, asdict(InputSettings.of(start.inputs | chosen)))
 
-    def _validation_items(self, reader: RoundReader) -> Indices:
-        recipe = self.recipe
-        items = reader.select(_answered(reader, "validate"), recipe.long_dialogs)
-        samples = reader.table["sample"][items]
-        items = items[np.isin(samples, np.unique(samples)[: recipe.val_dialogs])]
-        dense = items[reader.table["dense"][items] > 0]
-        if recipe.select == "ndcg" and not reader.relevance(dense).any():
+
+def _in_head(name: str) -> bool:
+    return name.partition(".")[0].endswith("_head")
+
+
+def _training_items(recipe: VisDialRecipe, reader: RoundReader) -> Indices:
+    usable = _answered(reader, "train")
+    if recipe.objective == "dense":
+        usable &= reader.table["dense"] > 0
+        if not usable.any():
             raise InputError(
-                f"best/ is chosen by NDCG, but the validation dialogs in {reader.split.folder} "
-                "have no dense annotations. Shard it with --dense FILE, or pass --select mrr."
+                f"{reader.split.folder} has no dense annotations. Shard it with --dense FILE."
             )
-        return items
+    return reader.select(usable, recipe.long_dialogs, "answer_length")
+
+
+def _validation_items(recipe: VisDialRecipe, reader: RoundReader) -> Indices:
+    items = reader.select(_answered(reader, "validate"), recipe.long_dialogs)
+    samples = reader.table["sample"][items]
+    items = items[np.isin(samples, np.unique(samples)[: recipe.val_dialogs])]
+    dense = items[reader.table["dense"][items] > 0]
+    if recipe.select == "ndcg" and not reader.relevance(dense).any():
+        raise InputError(
+            f"best/ is chosen by NDCG, but the validation dialogs in {reader.split.folder} "
+            "have no dense annotations. Shard it with --dense FILE, or pass --select mrr."
+        )
+    return items
 
 
 def _answered(reader: RoundReader, purpose: str) -> NDArray[np.bool_]:

@@ -17,11 +17,12 @@ from vlfast.data.features import Members
 from vlfast.data.files import listing
 from vlfast.data.journal import Job, PerSample, digests
 from vlfast.data.regions import half_precision, region_rows
-from vlfast.data.sources import Extractor, RegionFlags
+from vlfast.data.sources import Extractor
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
 from vlfast.vision.detector import Detections, Detector
+from vlfast.vision.flags import RegionFlags
 from vlfast.vision.images import DECODERS, find_images, load_image
 from vlfast.vision.stream import PATIENCE, detect_files
 

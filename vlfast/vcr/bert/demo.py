@@ -7,13 +7,11 @@ more than guessing does: 0.25 on each task.
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import BERT_SPECIALS, Tokenizer
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig
-from vlfast.models.model import Model
+from vlfast.models.demo import write_random
 from vlfast.vcr.annotations import CHOICES, Question, Sentence
 from vlfast.vcr.sharding import write_vcr_split
 
@@ -35,7 +33,7 @@ def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
     words = " ".join([QUESTION, ANSWER, RATIONALE]).replace("{}", "").split()
     vocabulary = [*BERT_SPECIALS.values(), *words, *(word for facts in ANIMALS for word in facts)]
     tokenizer = Tokenizer.from_vocabulary({word: i for i, word in enumerate(vocabulary)}, "demo")
-    data, untrained = folder / "data", folder / "untrained"
+    data = folder / "data"
     for place, (split, count) in enumerate(QUESTIONS.items()):
         if not Split.exists(data, split):
             rng = np.random.default_rng(place)
@@ -50,12 +48,7 @@ def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
         intermediate_size=WIDTH,
         two_stream=False,
     )
-    torch.manual_seed(seed)
-    model = Model(config)
-    model.load({}, DEVIATION)
-    weights = model.state_dict()
-    save_checkpoint(Checkpoint("demo", config, weights, lambda: tokenizer), weights, untrained)
-    return data, untrained
+    return data, write_random(folder, config, tokenizer, seed, DEVIATION)
 
 
 def _question(rng: np.random.Generator, name: str) -> Question:

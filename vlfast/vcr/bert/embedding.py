@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from vlfast.arrays import Indices
 from vlfast.console import say_once
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import prefetch
@@ -27,7 +28,6 @@ from vlfast.vcr.bert.pairs import ADAPTED, PairFormat, pack_pairs
 Sentence = tuple[NDArray[np.int32], NDArray[np.int32]]  # its pieces, and how many each word has
 Pair = tuple[Sentence, Sentence]
 Embeddings = NDArray[np.float16]  # [words, width]
-Indices = NDArray[np.int64]
 
 WORKERS = 2
 

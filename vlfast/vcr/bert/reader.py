@@ -3,30 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.address import Location
+from vlfast.arrays import Indices
 from vlfast.data.reader import Split
-from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.examples import Example
 from vlfast.models.provenance import require_match
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.bert.pairs import PairFormat
-from vlfast.vcr.sharding import METHOD
+from vlfast.vcr.splits import require_labels
 from vlfast.vcr.switches import require_switch
 
 PAIRS = len(TASKS) * CHOICES  # of a question
-
-
-def open_labelled(data: Location, name: str) -> Split:
-    split = Split(data, name)
-    if split.manifest.method != METHOD:
-        raise InputError(f"{split.folder} holds {split.manifest.method} shards, not VCR's.")
-    if (split.items[TASKS[0]]["label"] < 0).any():
-        raise InputError(
-            f"{split.folder} has no true answers, which training and validation need. Name a "
-            "split that has them."
-        )
-    return split
 
 
 class PairReader:
@@ -34,15 +21,16 @@ class PairReader:
 
     def __init__(self, split: Split, model: Checkpoint) -> None:
         self.split, self.format = split, PairFormat(model)
+        require_labels(split)
         require_match(model, split)
         names = model.inputs.get("distinct_names"), split.manifest.details["distinct_names"]
         require_switch("distinct_names", *names, model.source, split.folder)
         split.hold(*(f"{task}_pieces" for task in TASKS))
 
-        def column(name: str) -> NDArray[np.integer]:  # [questions, tasks, ...]
+        def column(name: str) -> Indices:  # [questions, tasks, ...]
             return np.stack([split.items[task][name] for task in TASKS], 1)
 
-        def by_pair(values: NDArray[np.integer]) -> NDArray[np.integer]:
+        def by_pair(values: Indices) -> Indices:
             return values.reshape(-1, 2, CHOICES).swapaxes(1, 2).reshape(-1, 2)
 
         lengths = column("piece_lengths")

@@ -5,28 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Training, require_range
+from vlfast.engine.settings import require_range
+from vlfast.models.settings import EncoderRecipe
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vlfast.vcr.bert.task import BertTask
 
 SHORT_WARMUP = 0.2  # about the published run's share: 10,000 of 53,230 updates
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertRecipe(Training):
+class BertRecipe(EncoderRecipe):
     """Adapts BERT to VCR. An item is a query with one response, so a question has eight."""
 
-    text_encoder: str = DEFAULT_TEXT_ENCODER
-    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
-    model_config: Path | None = None
-    """A BERT JSON with the sizes of a released --init file."""
     token_mask_rate: float = 0.15
     """The share of a pair's pieces that are chosen for the masked-word loss."""
     most_masked: int = 20
     """The most pieces chosen in one pair."""
-    dropout: float = 0.1
     warmup: float = 0.0
     """Updates of linear warm-up or, if below 1, their share of the horizon. A run that would end
     within its warm-up warms up for its first fifth."""
@@ -36,11 +33,18 @@ class BertRecipe(Training):
     val_questions: int | None = None
     """Validates on this many questions from the start of the split. None is all of them."""
 
+    hooks = ("loss",)  # sharding, which is all that reads the result, runs no user's code
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 1, math.inf, "most_masked", "val_questions")
         require_range(self, 0, 1, "token_mask_rate")
-        require_range(self, 0, 0.99, "dropout")
+
+    def loss(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
+        """One loss a pair, from [pairs, 2] and [pairs]. 0 is a correct response."""
+        from torch.nn.functional import cross_entropy
+
+        return cross_entropy(logits, labels, reduction="none")
 
     def task(self, resume: Path | None) -> "BertTask":
         from vlfast.vcr.bert.task import BertTask

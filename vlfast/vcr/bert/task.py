@@ -1,31 +1,31 @@
 """BERT's adaptation as the training loop sees it: masked words, and is this response correct."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.engine import ranks
-from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.scoring import score_groups
-from vlfast.engine.task import Group, Pass, validates
+from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
 from vlfast.models.examples import epoch_key
 from vlfast.models.inputs import Inputs
 from vlfast.models.losses import ranking_score, word_loss
 from vlfast.models.packing import Chunk, Masking, pack
-from vlfast.models.splitting import row_budget, split_rounds
-from vlfast.models.training import decays, load_start, starting_model
+from vlfast.models.splitting import split_rounds
+from vlfast.models.start import load_resumed, load_start, with_heads, with_inputs
+from vlfast.models.task import EncoderTask
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.bert.pairs import ADAPTED, pack_pairs
-from vlfast.vcr.bert.reader import PairReader, open_labelled
+from vlfast.vcr.bert.reader import PairReader
 from vlfast.vcr.bert.settings import BertRecipe
+from vlfast.vcr.sharding import METHOD
 
 
 @dataclass(frozen=True)
@@ -34,46 +34,26 @@ class PairBatch:
     classes: Tensor  # [pairs]: 0 for a correct response, as for BERT's true next sentence, else 1
 
 
-class BertTask:
+class BertTask(EncoderTask[BertRecipe]):
     def __init__(self, recipe: BertRecipe, resume: Path | None = None) -> None:
-        assert recipe.data is not None
-        self.recipe = recipe
-        device = choose_device(recipe.device)
-        split, val = open_labelled(recipe.data, recipe.train_split), None
-        if validates(recipe):
-            val = open_labelled(recipe.data, recipe.val_split)
-
-        if resume:
-            start = load_checkpoint(resume)
-        else:
-            start = load_start(recipe.init, recipe.model_config, recipe.text_encoder)
+        split, val = splits = Splits.open(recipe, METHOD)
+        start = load_resumed(recipe, resume) if resume else with_heads(load_start(recipe))
         self.reader = PairReader(split, start)
         names = split.manifest.details["distinct_names"]
-        start = replace(start, inputs={ADAPTED: True, "distinct_names": names})
+        start = with_inputs(start, recipe, {ADAPTED: True, "distinct_names": names})
         self.val_reader = PairReader(val, start) if val else None
         self.item_shards = split.sample_shards[self.reader.samples]
         self.shard_source = None  # the reader holds every piece
-        self.fingerprint = split.manifest.fingerprint + (val.manifest.fingerprint if val else "")
         self.masking = Masking(start.tokenizer, recipe.token_mask_rate, 0.0, recipe.most_masked)
 
-        self.model = starting_model(start, recipe.seed, recipe.dropout).to(device)
-        self._description = replace(start, weights={})
-        dtype = compute_dtype(recipe.precision, device)
-        self.max_rows = recipe.max_rows or row_budget(self.model, dtype, training=True)
-        self.graphed = self.model.capturable(dtype)
+        super().__init__(recipe, splits, start)
+        self.graphed = self._capturable()
 
-    def compute_parameters(self) -> list[nn.Parameter]:
-        return self.model.compute_parameters()
-
-    def group(self, name: str) -> Group:
-        recipe = self.recipe
-        return Group(recipe.lr, recipe.weight_decay if decays(name, two_stream=False) else 0.0)
-
-    def sizes(self, items: NDArray[np.integer]) -> NDArray[np.integer]:
+    def sizes(self, items: Indices) -> Indices:
         return self.reader.format.kept(self.reader.lengths[items]).sum(1)
 
     def passes(
-        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
+        self, epoch: int, items: Indices, shares: Sequence[Indices] = ()
     ) -> list[Pass[PairBatch]]:
         pairs, key = items.tolist(), epoch_key(self.recipe.seed, epoch)
         examples = self.reader.read(pairs)
@@ -91,7 +71,8 @@ class BertTask:
 
     def losses(self, batch: PairBatch) -> dict[str, Tensor]:
         out = self.model(batch.chunk.inputs)
-        nsp = functional.cross_entropy(out.match, batch.classes, reduction="sum")
+        each = self.recipe.loss(out.match, batch.classes)
+        nsp = summed_loss(self.recipe, each, len(out.match), "pair")
         if out.words is None:
             return {"nsp": nsp, "words": torch.zeros_like(nsp)}
         return {"nsp": nsp, "words": word_loss(out.words, batch.chunk.word_labels)}
@@ -124,6 +105,3 @@ class BertTask:
                 "from another checkpoint."
             )
         return scores
-
-    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self._description, weights, folder)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.errors import InputError
-from vlfast.ops.lstm import Indices
 from vlfast.vcr.batches import Batch, ItemReader
 from vlfast.vcr.cnn.config import COCO
 from vlfast.vcr.cnn.network import Scenes
@@ -81,10 +81,10 @@ class CnnReader:
     def inputs(self, model: Model, batch: CnnBatch) -> tuple[Inputs, Tensor]:
         """On the device: what the head reads, and the objects' features without their classes."""
         inputs = self.reader.inputs(batch.words)
+        compute, precise = model.dtypes
         if model.cnn is None:
-            return inputs, inputs.objects.to(model.output.weight.dtype)
+            return inputs, inputs.objects.to(precise)
         assert batch.order is not None
-        compute = next(model.encoder.parameters()).dtype
         features = model.cnn(batch.scenes, compute).index_select(0, batch.order)
         objects = (
             features if batch.classes is None else model.cnn.with_classes(features, batch.classes)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
+from vlfast.arrays import Indices
 from vlfast.engine.task import Group, Pass
 from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.cnn.batches import NO_CLASS, CnnReader
@@ -22,7 +22,7 @@ LAYER4 = "cnn.after_roi_align."
 class CnnTask(VcrTask):
     def __init__(self, recipe: VcrRecipe, resume: Path | None = None) -> None:
         super().__init__(recipe, resume)
-        self.graphed &= use_kernel("class_graphs", self.model.output.weight)
+        self.graphed &= use_kernel("class_graphs", next(self.model.parameters()))
         self.cnn_reader = CnnReader(self.reader)
         if self.validation and self.model.cnn:
             CnnReader(self.validation)  # refuses unknown classes now, and not after an epoch
@@ -33,9 +33,7 @@ class CnnTask(VcrTask):
             return Group(group.peak_rate * share, group.decay)
         return group
 
-    def passes(
-        self, epoch: int, items: NDArray[np.integer], shares: Sequence[NDArray[np.integer]] = ()
-    ) -> list[Pass[Any]]:
+    def passes(self, epoch: int, items: Indices, shares: Sequence[Indices] = ()) -> list[Pass[Any]]:
         (part,) = super().passes(epoch, items, shares)
         shifts = None
         if self.model.cnn:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlfast.data.files import listing, read_json
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import read_tensors
+from vlfast.models.files import read_tensors
 from vlfast.vcr.cnn.config import DEFAULT_RESNET, CnnConfig, source_prefix
 from vlfast.vcr.cnn.network import ObjectCnn
 

@@ -1,0 +1,82 @@
+"""The files of any model: a checkpoint folder, and a state dict as the authors' code keeps it."""
+
+import json
+import pickle
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vlfast.data.files import read_json
+from vlfast.errors import InputError
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def find_checkpoint(path: Path) -> Path:
+    """The folder or the released file that a user means. A run folder stands for its best/."""
+    if (path / "best").is_dir():
+        return path / "best"
+    if not path.exists():
+        raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
+    return path.parent if path.name == WEIGHTS and describe(path.parent) is not None else path
+
+
+def describe(folder: Path) -> dict[str, Any] | None:
+    """What `write_folder` was given, or None unless that wrote the folder."""
+    description = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    if not (isinstance(description, dict) and "format_version" in description):
+        return None
+    if (version := description.pop("format_version")) != FORMAT_VERSION:
+        raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
+    return description
+
+
+def write_folder(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    description = {"format_version": FORMAT_VERSION, **description}
+    (folder / CONFIG).write_text(json.dumps(description, indent=2) + "\n")
+    save_file(tensors, folder / WEIGHTS)
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # it is written private
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError):
+        raise InputError(
+            f"{path} is cut short, or holds more than tensors and plain values. Download it "
+            "again, or save its state dict alone."
+        ) from None
+    if isinstance(state, dict):
+        state = state.get("model_state_dict", state)
+    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
+        raise InputError(f"{path} holds no state dict, bare or under model_state_dict.")
+    return state
+
+
+def write_released(state: dict[str, Tensor], path: Path) -> None:
+    if path.exists() or (path.parent / CONFIG).exists():
+        raise InputError(f"{path.parent} already holds a model. Choose another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.new")
+    try:
+        with partial.open("wb") as file:  # the authors' torch predates the zip format
+            torch.save(state, file, _use_new_zipfile_serialization=False)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
+    """The names that are missing, unexpected or misshapen."""
+    shapes = [{(name, t.shape) for name, t in tensors.items()} for tensors in (expected, found)]
+    return sorted({name for name, _ in shapes[0] ^ shapes[1]})

@@ -1,0 +1,17 @@
+"""Checkpoints made ready to score."""
+
+from collections.abc import Sequence
+
+from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.settings import Runtime
+from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.model import Model
+from vlfast.models.splitting import row_budget
+
+
+def scoring_models(checkpoints: Sequence[Checkpoint], runtime: Runtime) -> tuple[list[Model], int]:
+    """The models on the device, and how many rows a pass may have."""
+    device = choose_device(runtime.device)
+    dtype = compute_dtype(runtime.precision, device)
+    models = [one.scoring_model().compute_in(dtype).to(device) for one in checkpoints]
+    return models, runtime.max_rows or min(row_budget(model, dtype, False) for model in models)

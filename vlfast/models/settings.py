@@ -1,0 +1,21 @@
+"""The settings of every recipe that trains the encoder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.engine.settings import Training, require_range
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderRecipe(Training):
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
+    model_config: Path | None = None
+    """A BERT or ViLBERT JSON with the sizes of a released --init file, or of a new second
+    stream."""
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, 0.99, "dropout")

@@ -1,0 +1,118 @@
+"""The encoder that a run starts from: what it keeps of `--init`, and what is new."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlfast.console import say
+from vlfast.data.reader import Split
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint, load_text_encoder, read_config
+from vlfast.models.model import Model
+from vlfast.models.provenance import adapt, require_match, with_features
+from vlfast.models.settings import EncoderRecipe
+
+# What one- and two-stream models have in common. Their poolers and match heads differ.
+TEXT_WEIGHTS = ("encoder.text_", "word_head.")
+
+
+def load_start(recipe: EncoderRecipe) -> Checkpoint:
+    """`--init`, or else BERT."""
+    if recipe.init:
+        start = load_checkpoint(recipe.init, recipe.model_config, recipe.text_encoder, recipe)
+    else:
+        say(f"No --init: starting from the text encoder {recipe.text_encoder} alone.")
+        start = load_text_encoder(recipe.text_encoder)
+    return replace(start, stored=() if start.change else tuple(start.weights))
+
+
+def load_resumed(recipe: EncoderRecipe, last: Path) -> Checkpoint:
+    start = load_checkpoint(last, recipe=recipe)
+    if start.experiment:
+        start.experiment.note_edits(type(recipe), last)
+    return start
+
+
+def start_for(split: Split, recipe: EncoderRecipe, images: bool | None, reset: bool) -> Checkpoint:
+    """`load_start`, with or without a second stream if `images` says, and suited to the split.
+
+    Other words or features are refused, unless the layers that depend on them may be `reset`.
+    """
+    start = loaded = load_start(recipe)
+    if images is not None:
+        start = _with_streams(start, images, split, recipe.model_config)
+    if reset:
+        start = adapt(start, split)
+    require_match(start, split, "Or pass --adapt, which resets the layers that depend on it.")
+    assumed = "config", "feature_source", "tokenizer"
+    if start.change and any(getattr(start, name) != getattr(loaded, name) for name in assumed):
+        raise start.change.refusal()
+    return start
+
+
+def with_heads(start: Checkpoint, answers: int = 0, inconsistency: bool = False) -> Checkpoint:
+    """With these of the heads that a model may lack. One that it has, of that size, is kept."""
+    differ = {
+        "answer_head.": answers != start.config.answers,
+        "inconsistency_head.": inconsistency != start.config.inconsistency_head,
+    }
+    heads = tuple(head for head in differ if differ[head])
+    return replace(
+        start,
+        config=replace(start.config, answers=answers, inconsistency_head=inconsistency),
+        weights={n: w for n, w in start.weights.items() if not n.startswith(heads)},
+        change=start.change and replace(start.change, left_out=start.change.left_out + heads),
+    )
+
+
+def with_inputs(start: Checkpoint, recipe: EncoderRecipe, inputs: dict[str, Any]) -> Checkpoint:
+    """With the input settings that the run's checkpoints will record."""
+    after = replace(start, inputs=inputs)
+    if recipe.init and after.attention != start.attention:
+        say(f"Converting {start.source} from {start.attention} to {after.attention} attention.")
+    return after
+
+
+def _with_streams(start: Checkpoint, images: bool, split: Split, config: Path | None) -> Checkpoint:
+    """Adds or drops the second stream. `config` is a ViLBERT JSON with a new one's sizes."""
+    if images == start.config.two_stream:
+        return start
+    weights = {n: w for n, w in start.weights.items() if n.startswith(TEXT_WEIGHTS)}
+    text = replace(start.config, two_stream=False)
+    start = replace(start, config=text, weights=weights, feature_source=None)
+    if not images:
+        return start
+    sizes = read_config(config) if config else None
+    both = text.with_vision(sizes if sizes and sizes.two_stream else None)
+    return with_features(replace(start, config=both), split)
+
+
+def starting_model(start: Checkpoint, seed: int, dropout: float) -> Model:
+    """Says which weights were carried over from `load_start`'s checkpoint, dropped, and new."""
+    torch.manual_seed(seed)
+    model = Model(start.config, dropout)
+    fresh = model.load(start.weights)
+    kept = [name for name, _ in model.named_parameters() if name in start.weights]
+    dropped = sorted(set(start.stored).difference(kept))
+    if start.stored:
+        say(
+            f"Loaded {len(kept)} tensors from {start.source}.\n"
+            f"  Carried over: {_parts(kept, [*fresh, *dropped])}.\n"
+            f"  Dropped: {_parts(dropped, kept)}.\n"
+            f"  New: {_parts(fresh, kept)}."
+        )
+    return model
+
+
+def _parts(names: Iterable[str], others: Collection[str]) -> str:
+    """Lists the largest modules around these parameters that hold none of the others."""
+
+    def prefixes(name: str) -> list[str]:
+        words = name.split(".")
+        return [".".join(words[:count]) for count in range(1, len(words) + 1)]
+
+    mixed = {prefix for name in others for prefix in prefixes(name)}
+    parts = (next(part for part in prefixes(name) if part not in mixed) for name in names)
+    return ", ".join(dict.fromkeys(parts)) or "nothing"
