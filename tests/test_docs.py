@@ -4,7 +4,10 @@ A page starts in an empty folder with the downloads of `doc_files`, and with wha
 BEFORE makes. Commands run in this process, cut short by `Reader` and `small`.
 """
 
+import fnmatch
+import functools
 import importlib
+import os
 import pkgutil
 import re
 import shlex
@@ -23,8 +26,6 @@ from doc_pages import PAGES, ROOT, anchors, code, commands, links, spans
 from streaming_helpers import serve
 
 from vlfast import train
-from vlfast.arguments import parse_recipe
-from vlfast.evaluate import Evaluation
 from vlfast.recipes import RECIPES
 from vlfast.vcr.settings import VcrRecipe
 
@@ -87,17 +88,12 @@ GIVEN = {
         **dict.fromkeys(["query_tags", "response_tags"], [[0, 2]] * 4),
     },
 }
-# The page's value is parsed, and then this one takes its place.
+# A command is parsed as the page has it, and then runs with these values.
 LOCAL = {"--gpus": "None", "--memory-gb": "None", "--device": "cpu", "--cache-dir": "cache"}
-PARSERS = {
-    "vlfast.train": parse_recipe,
-    "vlfast.evaluate": lambda flags: tyro.cli(Evaluation, args=flags),
-    "bench": lambda flags: pkgutil.resolve_name("bench.parse_options")(flags),
-}
 SMALL_TOOLS = {
     "bench": "--size tiny --device cpu",
     "index_memory": "--samples 60000",
-    "scale": "--dialogs 10",
+    "scale": "--only shard_text --shares 0 --seconds 0 --scratch None",
 }
 SMALL_DEMOS = {
     "vlfast.visdial.demo.DIALOGS": {"train": 4, "val": 2},
@@ -147,13 +143,26 @@ class Reader:
     def call(self, module, flags):
         flags = [re.sub(r"^https://example\.org", self.url, flag) for flag in flags]
         assert all(flag.startswith(self.url) for flag in flags if "://" in flag), "a real address"
-        if local := [word for pair in LOCAL.items() if pair[0] in flags for word in pair]:
-            PARSERS[module](flags)  # since a repeated flag's first value goes unread
-            flags += local
-        flags += SMALL_TOOLS.get(module, "").split()
-        assert call(module, flags, self.patch) == 0
+        local = [word for pair in LOCAL.items() if pair[0] in flags for word in pair]
+        if local := local + SMALL_TOOLS.get(module, "").split():
+            parse(module, flags)  # since a repeated flag's first value goes unread
+        assert call(module, flags + local, self.patch) == 0
         if "--out" in flags:
             assert Path(flags[flags.index("--out") + 1]).exists()
+
+
+def parse(module, flags):
+    command = importlib.import_module(module)
+    if module == "vlfast.train":
+        command.parse_recipe(flags)
+    elif module == "vlfast.evaluate":
+        tyro.cli(command.Evaluation, args=flags)
+    elif module == "bench":
+        command.parse_options(flags)
+    else:
+        given = tyro.cli(functools.wraps(command.main)(lambda **given: given), args=flags)
+        for pattern in given.get("only", ()):
+            assert fnmatch.filter(pkgutil.resolve_name("scaling.cases.CASES"), pattern)
 
 
 def call(module, flags, patch):
@@ -195,6 +204,7 @@ def small(downloads, tools, tmp_path, monkeypatch):
     for path in *downloads.iterdir(), ROOT / "examples":
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # for the tools' children
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(downloads / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(train, "train", briefly)
