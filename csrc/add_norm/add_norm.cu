@@ -13,6 +13,7 @@
 #include "common/dropout.cuh"
 #include "common/ptx.cuh"
 #include "common/warp.cuh"
+#include "sums/sums.cuh"
 
 namespace vlfast::add_norm {
 namespace {
@@ -21,7 +22,6 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kChunkWidth = 8 * kWarpSize;
 constexpr int kBackwardBlocksPerSm = 2;  // what the registers allow at the widest row
-constexpr int kSumWarps = 16;
 
 enum Sum { kBias, kGain, kShift, kSums };
 
@@ -194,39 +194,6 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
   }
 }
 
-// Adds partials [count, kSums, width] over its first axis in a fixed order, where atomics would
-// make training differ from run to run. Block (b, s) takes 32 columns of sum s.
-__global__ void __launch_bounds__(kSumWarps* kWarpSize)
-    sum_kernel(const float* partials, int count, int width, bf16* bias_grad, float* gain_grad,
-               float* shift_grad) {
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int column = blockIdx.x * kWarpSize + lane, which = blockIdx.y;
-  float* shared = shared_memory<float>();  // [kSumWarps, kWarpSize]
-  float sum = 0;
-  if (column < width) {
-#pragma unroll 4
-    for (int i = warp; i < count; i += kSumWarps) {
-      sum += partials[(i * kSums + which) * width + column];
-    }
-  }
-  shared[threadIdx.x] = sum;
-  __syncthreads();
-  if (warp || column >= width) return;
-  for (int w = 1; w < kSumWarps; ++w) sum += shared[w * kWarpSize + lane];
-  if (which == kBias) {
-    bias_grad[column] = __float2bfloat16(sum);
-  } else {
-    (which == kGain ? gain_grad : shift_grad)[column] = sum;
-  }
-}
-
-int multiprocessors() {
-  int device, count;
-  check(cudaGetDevice(&device), "add_norm");
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "add_norm");
-  return count;
-}
-
 }  // namespace
 
 void forward(Address x, Address bias, Address residual, Address gain, Address shift, Address out,
@@ -243,8 +210,8 @@ void forward(Address x, Address bias, Address residual, Address gain, Address sh
 }
 
 void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,
-              Address x_grad, Address bias_grad, Address residual_grad, Address gain_grad,
-              Address shift_grad, Address partials, int max_blocks, int64_t rows, int width,
+              Address x_grad, Address residual_grad, Address bias_sum, Address gain_sum,
+              Address shift_sum, Address partials, int max_blocks, int64_t rows, int width,
               double rate, Address seed, Stream stream) {
   const std::array<decltype(&backward_kernel<1>), 4> kernels = {
       &backward_kernel<1>, &backward_kernel<2>, &backward_kernel<3>, &backward_kernel<4>};
@@ -256,12 +223,7 @@ void backward(Address out_grad, Address normalised, Address inverse_std, Address
          pointer<const bf16>(out_grad), pointer<const bf16>(normalised),
          pointer<const float>(inverse_std), pointer<const float>(gain), pointer<bf16>(x_grad),
          pointer<bf16>(residual_grad), pointer<float>(partials), rows, width, Dropout(seed, rate));
-
-  constexpr unsigned kSumThreads = kSumWarps * kWarpSize;
-  const dim3 grid(ceil_div(width, kWarpSize), kSums);
-  launch("add_norm sums", sum_kernel, {grid, kSumThreads, sizeof(float) * kSumThreads, stream},
-         pointer<const float>(partials), static_cast<int>(blocks), width, pointer<bf16>(bias_grad),
-         pointer<float>(gain_grad), pointer<float>(shift_grad));
+  add_partial_sums(partials, blocks, width, {bias_sum, gain_sum, shift_sum}, stream);
 }
 
 }  // namespace vlfast::add_norm

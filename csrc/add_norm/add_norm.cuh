@@ -12,11 +12,11 @@ void forward(Address x, Address bias, Address residual, Address gain, Address sh
              Address normalised, Address inverse_std, int64_t rows, int width, float eps,
              double rate, Address seed, Stream stream);
 
-// Gradients have their tensors' types. Without dropout `x_grad` equals `residual_grad`, and may be
-// 0. `partials` is float32 scratch [max_blocks, 3, width].
+// Parameters' gradients are added to float32 sums. Without dropout `x_grad` equals `residual_grad`,
+// and may be 0. `partials` is float32 scratch [max_blocks, 3, width].
 void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,
-              Address x_grad, Address bias_grad, Address residual_grad, Address gain_grad,
-              Address shift_grad, Address partials, int max_blocks, int64_t rows, int width,
+              Address x_grad, Address residual_grad, Address bias_sum, Address gain_sum,
+              Address shift_sum, Address partials, int max_blocks, int64_t rows, int width,
               double rate, Address seed, Stream stream);
 
 }  // namespace vlfast::add_norm

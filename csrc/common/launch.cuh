@@ -29,6 +29,13 @@ inline void check(cudaError_t status, const char* what) {
   }
 }
 
+inline int multiprocessors() {
+  int device, count;
+  check(cudaGetDevice(&device), "finding the GPU");
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "finding the GPU");
+  return count;
+}
+
 struct Launch {
   dim3 grid;
   dim3 block;

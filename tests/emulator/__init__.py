@@ -72,7 +72,7 @@ def extension():
 
 def install(monkeypatch):
     """Makes vlfast's ops treat CPU tensors as if they were on a GPU."""
-    from vlfast.ops import dispatch
+    from vlfast.ops import dispatch, linear
 
     module = extension()
 
@@ -80,5 +80,8 @@ def install(monkeypatch):
         getattr(module, kernel)(*arguments, 0)
 
     monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(dispatch, "_device_obstacle", lambda tensor: None)
+    monkeypatch.setattr(dispatch, "_device_obstacle", lambda device: None)
     monkeypatch.setattr(dispatch, "_enqueue", enqueue)
+    monkeypatch.setattr(
+        linear, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
+    )

@@ -1,4 +1,4 @@
-"""`linear_gelu` as scoring runs it. Training uses the stock ops."""
+"""`linear` with GELU, as scoring runs it."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,11 @@ from torch.nn import functional
 from benchmarks.checks import require_close
 from benchmarks.harness import Bench
 from benchmarks.report import Row
-from vlfast.ops.linear_gelu import linear_gelu
+from vlfast.ops.linear import linear
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return linear(x, weight, bias, gelu=True)[0]
 
 
 def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Reads any member of any sample with one system call, from any thread."""
 
 import functools
+import math
 import mmap
 import os
 import weakref
@@ -22,8 +23,10 @@ from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, 
 from vlfast.data.order import Order, Stage
 from vlfast.data.remote import RemoteFiles
 from vlfast.errors import InputError
+from vlfast.ops.dispatch import extension
 
 T = TypeVar("T")
+Indices = NDArray[np.integer]
 
 SWEEP_SAMPLES = 128
 OPEN_FILES = 192  # per split; VisDial train with features has about 150 shards
@@ -116,9 +119,39 @@ class Split:
             file = self._open(shard)
             size = os.preadv(file.descriptor, [values.data], offset)
         if size != values.nbytes:
-            path = self.folder / shard_name(shard)
-            raise InputError(f"{path} ends within sample {sample}. {SHARD_AGAIN}")
+            raise self._cut_short(sample)
         return values
+
+    def gather(
+        self, member: str, samples: Indices, starts: Indices, counts: Indices, out: NDArray[Any]
+    ) -> None:
+        """Many `read`s at once, back to back into the contiguous `out`, and then zeros.
+
+        It takes the GIL once, and reads from the shards even what is held.
+        """
+        offsets, rows = self._spans[member][samples].T
+        if (starts < 0).any() or (starts + counts > rows).any():
+            raise IndexError(f"rows beyond a sample's {member}")
+        if (out.dtype, out.shape[1:]) != self._layouts[member]:
+            raise ValueError(f"{member} does not fit {out.dtype} {out.shape}")
+        out[counts.sum() :] = 0
+        shards, which = np.unique(self.sample_shards[samples], return_inverse=True)
+        spans = np.stack([which, starts, counts, counts.cumsum() - counts], 1, dtype=np.int64)
+        spans[:, 1:] *= out.itemsize * math.prod(out.shape[1:])
+        spans[:, 1] += offsets
+
+        def read(chosen: Indices, descriptors: Indices | int) -> None:
+            spans[chosen, 0] = descriptors
+            if (short := extension.read_spans(spans[chosen], out.view(np.uint8))) >= 0:
+                raise self._cut_short(samples[chosen[short]])
+
+        if self._remote:  # whose cache may not hold all these shards at once
+            for number, shard in enumerate(shards.tolist()):
+                with self._remote.shard(shard) as cached:
+                    read(np.flatnonzero(which == number), cached.fileno())
+        else:
+            files = [self._open(shard) for shard in shards.tolist()]
+            read(np.arange(len(spans)), np.array([file.descriptor for file in files])[which])
 
     def rows(self, member: str) -> NDArray[np.int64]:
         """How many rows of `member` each sample has."""
@@ -192,6 +225,10 @@ class Split:
     def require_room(self, order: Order) -> None:
         if self._remote:
             self._remote.require_windows(order.shards.tolist(), order.window)
+
+    def _cut_short(self, sample: int) -> InputError:
+        path = self.folder / shard_name(self.sample_shards.item(sample))
+        return InputError(f"{path} ends within sample {sample}. {SHARD_AGAIN}")
 
 
 def _checked_index(folder: Path, manifest: Manifest) -> FileIO:

@@ -12,6 +12,7 @@ from vlfast.engine.clipping import TensorClipper
 from vlfast.engine.settings import AdamRule
 from vlfast.engine.task import Group
 from vlfast.ops.adam import AdamStep, adam
+from vlfast.ops.gradient_sums import summing_into
 
 ALIGNMENT = 64  # values; keeps every parameter aligned for tensor cores
 
@@ -76,6 +77,7 @@ class Adam:
 
         self.grad, self._mean, self._square = (torch.zeros_like(self.master) for _ in range(3))
         self._grads = self._views(self.grad)
+        self._indices: dict[Tensor, int] = {p: index for index, p in enumerate(self.parameters)}
         self._clipper = None
         if rule == "bert" and clip_norm is not None:
             stacked = getattr(model, "stacked", lambda _: 1)
@@ -92,7 +94,8 @@ class Adam:
 
     def accumulate(self, loss: Tensor) -> None:
         """Adds the gradient of `loss` to the float32 sum."""
-        grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        with summing_into(self._sum_of):
+            grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         for index, grad in enumerate(grads):
             if grad is not None and not self._eager:
                 self._add(index, grad)
@@ -100,8 +103,9 @@ class Adam:
     def add_eagerly(self, added: Callable[[int], None]) -> None:
         """Makes `accumulate` add each gradient during the backward pass, and report its index."""
 
-        def add(index: int, grad: Tensor) -> None:
-            self._add(index, grad)
+        def add(index: int, grad: Tensor | None) -> None:
+            if grad is not None:  # or a kernel has added it already
+                self._add(index, grad)
             added(index)
 
         self._eager = True
@@ -161,6 +165,12 @@ class Adam:
         self.reached = [f"mean.{name}" in state for name in self.names]
         for key, moment in self.state().items():
             moment.copy_(state[key])
+
+    def _sum_of(self, parameter: Tensor) -> Tensor | None:
+        if (index := self._indices.get(parameter)) is None:
+            return None
+        self.reached[index] = True
+        return self._grads[index]
 
     def _add(self, index: int, grad: Tensor) -> None:
         self._grads[index].add_(grad)

@@ -19,6 +19,8 @@ from vlfast.engine.optimizer import Adam
 from vlfast.engine.reducer import Reducer
 from vlfast.engine.settings import Training
 from vlfast.engine.task import B, Pass, Task
+from vlfast.ops import streams
+from vlfast.ops.dispatch import use_kernel
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ class Updates(Generic[B]):
         )
         self._reducer = Reducer(self.optimizer) if ranks.active() else None
         self.cut = 1.0  # the share of the rate that plateaus have left
-        self._graphs = Graphs(self._backward, self.device)
+        # The reducer's events would have to follow both streams.
+        alone = self.device.type == "cuda" and not self._reducer
+        forked = alone and use_kernel("streams", self.optimizer.grad)
+        self._side = torch.cuda.Stream(self.device) if forked else None
+        self._graphs = Graphs(self._forked_backward if forked else self._backward, self.device)
 
     def batches(self, done: int, stop: int) -> Generator[Batch[B], None, None]:
         steps = range(done + 1, stop + 1)
@@ -116,6 +122,11 @@ class Updates(Generic[B]):
             run = self._graphs if part.capturable else self._backward
             losses += run(part.batch, scales)
         return losses
+
+    def _forked_backward(self, batch: B, scales: Tensor) -> Tensor:
+        assert self._side is not None
+        with streams.forked(self._side):
+            return self._backward(batch, scales)
 
     def _backward(self, batch: B, scales: Tensor) -> Tensor:
         sums = self.task.losses(batch)

@@ -7,6 +7,7 @@ from torch.nn import functional
 from vlfast.models.config import EncoderConfig
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
 from vlfast.models.layers import Connection, Linear, Norm, SelfLayer
+from vlfast.ops import streams
 
 SEGMENTS = 12  # BERT's two, then the ten that released checkpoints add
 
@@ -87,25 +88,37 @@ class Encoder(nn.Module):
             )
             self.connections = nn.ModuleList(Connection(config) for _ in config.t_biattention_id)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the rows between layers."""
+        return next(self.text_layers.parameters()).dtype
+
     def text_stream(self, text: TextInputs, dropout: float) -> Stream:
         """The embedded text, before any layer."""
-        dtype = next(self.text_layers.parameters()).dtype
-        return Stream(self.text_embedding(text).to(dtype), self.text_layers, text.layout, dropout)
+        rows = self.text_embedding(text).to(self.dtype)
+        return Stream(rows, self.text_layers, text.layout, dropout)
 
     def forward(self, inputs: Inputs, dropout: float) -> tuple[Tensor, Tensor | None]:
         """The kept rows of the text stream, and those of the vision stream if there is one."""
         config, regions = self.config, inputs.regions
-        text = self.text_stream(inputs.text, dropout)
         if not config.two_stream:
-            return text.finish(), None
+            return self.text_stream(inputs.text, dropout).finish(), None
 
         assert regions is not None
-        rows = self.region_embedding(regions).to(text.rows.dtype)
-        vision = Stream(rows, self.vision_layers, regions.layout, dropout)
+        with streams.aside():
+            rows = self.region_embedding(regions).to(self.dtype)
+            vision = Stream(rows, self.vision_layers, regions.layout, dropout)
+        text = self.text_stream(inputs.text, dropout)
         for connection, text_stop, vision_stop in zip(
             self.connections, config.t_biattention_id, config.v_biattention_id, strict=True
         ):
+            with streams.aside():
+                vision.run_below(vision_stop)
             text.rows, vision.rows = connection(
-                text.run_below(text_stop), vision.run_below(vision_stop), regions, dropout
+                text.run_below(text_stop), vision.rows, regions, dropout
             )
-        return text.finish(), vision.finish()
+        with streams.aside():
+            kept_regions = vision.finish()
+        kept_text = text.finish()
+        streams.bring_back(kept_regions)
+        return kept_text, kept_regions

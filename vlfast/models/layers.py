@@ -1,14 +1,13 @@
 """BERT's layer and ViLBERT's connection layer, on packed rows [rows, width]."""
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vlfast.models.config import EncoderConfig
 from vlfast.models.inputs import Layout, RegionInputs
+from vlfast.ops import streams
 from vlfast.ops.add_norm import add_norm
 from vlfast.ops.attention import Projection, attention, co_attention
-from vlfast.ops.linear_gelu import linear_gelu
+from vlfast.ops.linear import linear
 
 
 class Linear(nn.Linear):
@@ -29,13 +28,15 @@ class QKV(Linear):
     def __init__(self, width: int, attention_width: int) -> None:
         super().__init__(width, 3 * attention_width)
 
-    def apart(self, queries: Tensor, keys: Tensor) -> Projection:
-        sizes = [self.out_features // 3, 2 * self.out_features // 3]
-        weights, biases = self.weight.split(sizes), self.bias.split(sizes)
-        return (
-            functional.linear(queries, weights[0], biases[0]),
-            functional.linear(keys, weights[1], biases[1]),
-        )
+    def together(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Like `apart`, it also returns the query rows, for use as the residual."""
+        return linear(rows, self.weight, self.bias)
+
+    def apart(self, queries: Tensor, keys: Tensor) -> tuple[Projection, Tensor]:
+        width = self.out_features // 3
+        query, queries = linear(queries, self.weight, self.bias, part=slice(width))
+        attended, _ = linear(keys, self.weight, self.bias, part=slice(width, None))
+        return (query, attended), queries
 
 
 class Output(nn.Module):
@@ -47,7 +48,7 @@ class Output(nn.Module):
         self.norm = Norm(width, eps)
 
     def forward(self, x: Tensor, residual: Tensor, dropout: float) -> Tensor:
-        product, norm = torch.mm(x, self.linear.weight.T), self.norm
+        product, norm = linear(x, self.linear.weight)[0], self.norm
         return add_norm(
             product, self.linear.bias, residual, norm.weight, norm.bias, norm.eps, dropout
         )
@@ -65,7 +66,8 @@ class Block(nn.Module):
 
     def finish(self, attended: Tensor, rows: Tensor, dropout: float) -> Tensor:
         rows = self.attended(attended, rows, dropout)
-        return self.contract(linear_gelu(rows, self.expand.weight, self.expand.bias), rows, dropout)
+        hidden, rows = linear(rows, self.expand.weight, self.expand.bias, gelu=True)
+        return self.contract(hidden, rows, dropout)
 
 
 class SelfLayer(Block):
@@ -75,8 +77,10 @@ class SelfLayer(Block):
 
     def forward(self, rows: Tensor, layout: Layout, dropout: float, last: bool = False) -> Tensor:
         """The last layer of a stream returns the kept rows alone."""
-        queries = rows.index_select(0, layout.kept) if last else rows
-        projection = self.qkv.apart(queries, rows) if last else self.qkv(rows)
+        if last:
+            projection, queries = self.qkv.apart(rows.index_select(0, layout.kept), rows)
+        else:
+            projection, queries = self.qkv.together(rows)
         plan = layout.kept_plan if last else layout.plan
         return self.finish(attention(projection, plan, self.heads, dropout), queries, dropout)
 
@@ -92,19 +96,19 @@ class Connection(nn.Module):
     def forward(
         self, text: Tensor, vision: Tensor, regions: RegionInputs, dropout: float
     ) -> tuple[Tensor, Tensor]:
+        """`vision` comes from the second CUDA stream, if there is one, and stays there."""
+        with streams.aside():
+            from_vision, vision = self.vision.qkv.together(vision)
+        from_text: Projection
         if regions.visible_text is None:
-            projection = self.text.qkv(text)
+            from_text, text = self.text.qkv.together(text)
         else:
-            projection = self.text.qkv.apart(text, text.index_select(0, regions.visible_text))
+            from_text, text = self.text.qkv.apart(text, text.index_select(0, regions.visible_text))
+        streams.bring_back(from_vision)
         for_text, for_vision = co_attention(
-            projection,
-            self.vision.qkv(vision),
-            regions.from_text,
-            regions.to_text,
-            self.heads,
-            dropout,
+            from_text, from_vision, regions.from_text, regions.to_text, self.heads, dropout
         )
-        return (
-            self.text.finish(for_text, text, dropout),
-            self.vision.finish(for_vision, vision, dropout),
-        )
+        streams.send_aside(for_vision)
+        with streams.aside():
+            vision = self.vision.finish(for_vision, vision, dropout)
+        return self.text.finish(for_text, text, dropout), vision

@@ -46,7 +46,10 @@ class WordHead(nn.Module):
         self.bias = nn.Parameter(torch.empty(config.vocab_size))
 
     def forward(self, rows: Tensor, words: Tensor) -> Tensor:
-        return self.bias + functional.linear(self.transform(rows), words.to(rows.dtype))
+        table = words.to(rows.dtype)
+        if rows.is_cuda:  # whose fast matrix products need a multiple of 8 words
+            table = functional.pad(table, (0, 0, 0, -len(words) % 8))
+        return self.bias + functional.linear(self.transform(rows), table)[:, : len(words)]
 
 
 class RowClassifier(nn.Module):

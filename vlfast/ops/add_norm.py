@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from vlfast.errors import InputError
 from vlfast.ops import dispatch
+from vlfast.ops.gradient_sums import GradientSum
 
 MAX_WIDTH = 1024  # a row and its gradient sums must fit in one warp's registers
 _MAX_BLOCKS = 512  # of the backward kernel, each with a row of partial sums
@@ -31,7 +32,8 @@ def add_norm(
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if dispatch.use_kernel("add_norm", x, _obstacle(*tensors)):
         seed = dispatch.dropout_seed(x, dropout)
-        return torch.ops.vlfast.add_norm.default(*tensors, eps, dropout, seed, needs_grad)[0]
+        op = torch.ops.vlfast.add_norm.default if dispatch.tracked(needs_grad) else _forward
+        return op(*tensors, eps, dropout, seed, needs_grad)[0]
     overwrite = not (needs_grad or x.requires_grad or x is residual)
     return add_norm_reference(*tensors, eps, dropout, overwrite)
 
@@ -75,13 +77,6 @@ def _check(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tenso
             )
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if 16-byte accesses cannot read it."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def _new_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and for the backward pass the rows before gain and shift and their 1 / std."""
     rows, width = x.shape
@@ -93,7 +88,7 @@ def _new_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, eps, rate, seed, save = arguments
     _check(*inputs)
-    inputs = [_aligned(tensor) for tensor in inputs]
+    inputs = [dispatch.aligned(tensor) for tensor in inputs]
     out, *saved = outputs = _new_outputs(*arguments)
     addresses = map(dispatch.address, (*inputs, out, *(saved if save else (None, None))))
     settings = (*out.shape, eps, rate, dispatch.address(seed))
@@ -103,27 +98,28 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _new_grads(
     out_grad: Tensor, normalised: Tensor, inverse_std: Tensor, gain: Tensor, rate: float, *_: Any
-) -> list[Tensor]:
-    """For bias, residual, gain and shift, and for x where dropout parts it from the residual."""
-    like = [normalised.new_empty(gain.shape), normalised.new_empty(normalised.shape)]
-    like += [gain.new_empty(gain.shape), gain.new_empty(gain.shape)]
-    return [*like, normalised.new_empty(normalised.shape)] if rate else like
+) -> tuple[Tensor, Tensor]:
+    """For the residual, and for x where dropout parts it from the residual."""
+    rows, width = normalised.shape
+    return normalised.new_empty(rows, width), normalised.new_empty(rows if rate else 0, width)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    *inputs, rate, seed = arguments
-    inputs = [_aligned(tensor) for tensor in inputs]
+def _backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *inputs, rate, seed, bias_sum, gain_sum, shift_sum = arguments
+    inputs = [dispatch.aligned(tensor) for tensor in inputs]
     grads = _new_grads(*arguments)
     rows, width = inputs[1].shape
     partials = inputs[3].new_empty(min(rows, _MAX_BLOCKS), 3, width)
-    addresses = map(dispatch.address, (*inputs, grads[4] if rate else None, *grads[:4], partials))
+    outputs = grads[1] if rate else None, grads[0], bias_sum, gain_sum, shift_sum, partials
+    addresses = map(dispatch.address, (*inputs, *outputs))
     settings = (len(partials), rows, width, rate, dispatch.address(seed))
     dispatch.launch("add_norm_backward", partials, *addresses, *settings)
     return grads
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, _, _, gain, _, _, ctx.rate, seed, _ = inputs
+    _, bias, _, gain, shift, _, ctx.rate, seed, _ = inputs
+    ctx.parameters = bias, gain, shift
     ctx.save_for_backward(*output[1:], gain, seed)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -133,8 +129,11 @@ def _differentiate(ctx: Any, out_grad: Tensor | None, *_: Any) -> tuple[Tensor |
     if out_grad is None:
         return (None,) * 9
     *saved, seed = ctx.saved_tensors
-    grads = torch.ops.vlfast.add_norm_backward.default(out_grad, *saved, ctx.rate, seed)
-    return grads[4 if ctx.rate else 1], *grads[:4], None, None, None, None
+    sums = [GradientSum(parameter) for parameter in ctx.parameters]
+    totals = (one.total for one in sums)
+    grads = torch.ops.vlfast.add_norm_backward.default(out_grad, *saved, ctx.rate, seed, *totals)
+    bias, gain, shift = (one.for_autograd() for one in sums)
+    return grads[1 if ctx.rate else 0], bias, grads[0], gain, shift, None, None, None, None
 
 
 # Not torch.library.custom_op, whose wrappers cost more than these kernels take to run.
@@ -145,7 +144,8 @@ _library.define(
 )
 _library.define(
     "add_norm_backward(Tensor out_grad, Tensor normalised, Tensor inverse_std, Tensor gain, "
-    "float rate, Tensor? seed) -> Tensor[]"
+    "float rate, Tensor? seed, Tensor(a!) bias_sum, Tensor(b!) gain_sum, Tensor(c!) shift_sum) "
+    "-> (Tensor, Tensor)"
 )
 _library.impl("add_norm", _forward, "CompositeExplicitAutograd")
 _library.impl("add_norm_backward", _backward, "CompositeExplicitAutograd")

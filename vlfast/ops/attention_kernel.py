@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vlfast.ops.dispatch import address, dropout_seed, launch, use_kernel
+from vlfast.ops.dispatch import address, dropout_seed, launch, tracked, use_kernel
 from vlfast.ops.plan import AttentionPlan
 
 HEAD_WIDTHS = (32, 64, 128)
@@ -64,7 +64,8 @@ def run(streams: Sequence[Stream], heads: int, rate: float) -> Sequence[Tensor]:
         raise ValueError("A plan's work must stay as it was built: contiguous int32.")
     tiles = [count for *_, plan in streams for count in (plan.query_tiles, plan.key_tiles)]
     op = torch.ops.vlfast.attention if len(streams) == 1 else torch.ops.vlfast.co_attention
-    return op.default(*tensors, tiles, heads, rate, dropout_seed(streams[0].rows, rate))[::2]
+    call = op.default if tracked(torch.is_grad_enabled()) else _forward
+    return call(*tensors, tiles, heads, rate, dropout_seed(streams[0].rows, rate))[::2]
 
 
 def dropout_mask(

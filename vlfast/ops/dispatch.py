@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 from vlfast.console import say_once
@@ -20,8 +21,7 @@ Kernels = Literal["auto", "fused", "stock"]
 
 # What "auto" switches on. A name joins once its tests have passed on a GPU.
 PASSED_ON_GPU = frozenset(
-    {"adam", "add_norm", "attention", "linear_gelu", "lstm", "ranking"}
-    | {"bucket_events", "graphs", "prefetch"}
+    {"adam", "add_norm", "attention", "lstm", "ranking"} | {"bucket_events", "graphs", "prefetch"}
 )
 
 # A global, not a context variable: autograd recomputes activations on threads of its own.
@@ -47,7 +47,7 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
     """Whether `op` runs on its CUDA kernel. `obstacle` is the reason, if any, why it cannot."""
     if _mode == "stock" or not on_gpu(tensor):
         return False
-    obstacle = _device_obstacle(tensor) or obstacle
+    obstacle = _device_obstacle(tensor.device) or obstacle
     if _mode == "fused":
         if obstacle:
             raise InputError(f"The {op} kernel cannot run: {obstacle}. Use --kernels auto.")
@@ -68,6 +68,20 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a contiguous copy if 16-byte accesses cannot read it."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def tracked(needs_grad: bool) -> bool:
+    """Whether a call must pass through torch's dispatcher, which doubles its cost on the host."""
+    import torch
+
+    return needs_grad or torch.compiler.is_compiling()
+
+
 def dropout_seed(tensor: Tensor, rate: float) -> Tensor | None:
     """One call's seed, on the tensor's device, or None at rate 0.
 
@@ -83,15 +97,18 @@ def dropout_seed(tensor: Tensor, rate: float) -> Tensor | None:
 def _enqueue(kernel: str, device: torch.device, arguments: tuple[Any, ...]) -> None:
     import torch
 
-    with torch.cuda.device(device):
-        getattr(extension, kernel)(*arguments, torch.cuda.current_stream().cuda_stream)
+    # Making a Stream object, or switching devices, takes longer than the launch.
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    with nullcontext() if torch._C._cuda_getDevice() == device.index else torch.cuda.device(device):
+        getattr(extension, kernel)(*arguments, stream)
 
 
-def _device_obstacle(tensor: Tensor) -> str | None:
+@functools.cache
+def _device_obstacle(device: torch.device) -> str | None:
     import torch
 
     if not extension.has_cuda:
         return "vlfast was built without nvcc"
-    if torch.cuda.get_device_capability(tensor.device) < (8, 0):
+    if torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs compute capability 8.0 or later"
     return None

@@ -1,0 +1,101 @@
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from vlfast.errors import InputError
+from vlfast.ops.gradient_sums import summing_into
+from vlfast.ops.linear import ALL, linear, linear_reference
+
+
+def linear_gelu(*inputs):
+    return linear(*inputs, gelu=True)[0]
+
+
+def linear_gelu_reference(*inputs):
+    return linear_reference(*inputs, gelu=True)
+
+
+def layer(rows, width, dtype, device="cpu", out=96):
+    torch.manual_seed(rows)
+    tensors = torch.randn(rows, width), torch.randn(out, width) / width**0.5, torch.randn(out)
+    return [tensor.to(device, dtype) for tensor in tensors]
+
+
+def test_the_plain_path_is_the_erf_form():
+    x, weight, bias = inputs = layer(9, 16, torch.float64)
+    hidden = x @ weight.T + bias
+    expected = hidden * (1 + torch.erf(hidden / math.sqrt(2))) / 2
+    torch.testing.assert_close(linear_gelu(*inputs), expected, atol=1e-12, rtol=0)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    torch.testing.assert_close(linear_gelu(*inputs), expected, atol=1e-12, rtol=0)
+    assert torch.autograd.gradcheck(linear_gelu, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 768), (37, 1024), (130, 24)])
+def test_the_epilogue_is_within_twice_plain_rounding(kernel_device, rows, width):
+    inputs = layer(rows, width, torch.bfloat16, kernel_device)
+    exact = linear_gelu_reference(*(tensor.double() for tensor in inputs))
+    rounding = (linear_gelu_reference(*inputs) - exact).abs()
+    # torch's CPU form of the fused call keeps erf, so CUDA's arithmetic is spelt out as well.
+    hidden = functional.linear(*(tensor.float() for tensor in inputs))
+    for fused in (linear_gelu(*inputs), functional.gelu(hidden, approximate="tanh").bfloat16()):
+        error = (fused - exact).abs()
+        assert error.max() <= 2 * rounding.max()
+        assert error.mean() <= 2 * rounding.mean()
+
+
+def test_training_keeps_the_erf_form(kernel_device):
+    inputs = [tensor.requires_grad_() for tensor in layer(5, 16, torch.bfloat16, kernel_device)]
+    assert torch.equal(linear_gelu(*inputs), linear_gelu_reference(*inputs))
+
+
+def gradients(op, tensors, gelu, part):
+    """Of a loss that reads the product, and `x` as a residual."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    outputs = op(*leaves, gelu, part)
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
+    return torch.autograd.grad(outputs, leaves, seeds)
+
+
+def plain(x, *rest):
+    return linear_reference(x, *rest), x
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "out", "part"),
+    [(1, 8, ALL), (37, 264, ALL), (2100, 24, ALL), (70, 96, slice(32)), (70, 96, slice(32, None))],
+)
+def test_gradients_match_float64(kernel_device, nan_buffers, rows, out, part, gelu):
+    tensors = layer(rows, 16, torch.bfloat16, kernel_device, out)
+    exact = gradients(plain, [tensor.double() for tensor in tensors], gelu, part)
+    rounded, ours = (gradients(op, tensors, gelu, part) for op in (plain, linear))
+    for got, want, stock in zip(ours, exact, rounded, strict=True):
+        assert (got - want).norm() <= 2 * (stock - want).norm()
+
+
+def test_gradients_join_the_optimisers_sums(kernel_device):
+    x, weight, bias = layer(300, 16, torch.bfloat16, kernel_device)
+    parameters = [weight.requires_grad_(), bias.requires_grad_()]
+    sums = {p: torch.ones(p.shape, device=kernel_device) for p in parameters}
+    loss = linear(x, weight, bias)[0].sum() + linear(x, weight, bias, part=slice(32))[0].sum()
+    with summing_into(sums.get):
+        assert torch.autograd.grad(loss, parameters, allow_unused=True) == (None, None)
+    uses = 1 + (torch.arange(96, device=kernel_device) < 32).float()
+    assert torch.equal(sums[bias], 1 + 300 * uses)
+    torch.testing.assert_close(
+        sums[weight], 1 + uses[:, None] * x.float().sum(0), atol=1e-4, rtol=0
+    )
+
+
+def test_no_rows(kernel_device, nan_buffers):
+    for grad in gradients(linear, layer(0, 16, torch.bfloat16, kernel_device), True, ALL):
+        assert not grad.any()
+
+
+def test_float32_is_never_approximated(kernel_device):
+    with pytest.raises(InputError, match="bfloat16"):
+        linear_gelu(*layer(5, 16, torch.float32, kernel_device))

@@ -1,0 +1,108 @@
+"""A block's matrix products: x·weightᵀ + bias, and then GELU in its exact erf form if asked."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlfast.ops import dispatch, streams
+from vlfast.ops.gradient_sums import GradientSum
+
+ALL = slice(None)
+_MAX_PARTS = 256  # of the bias kernel's rows, each with a row of partial sums
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, part: slice = ALL
+) -> tuple[Tensor, Tensor]:
+    """`x` [rows, in], `weight` [out, in] and `bias` [out] have the compute dtype.
+
+    `part` selects outputs. The second result is `x` again, for `add_norm` to take as its residual:
+    the fused backward pass then adds the product's gradient to the residual's, in place.
+
+    When scoring, the fused path runs GELU in cuBLASLt's epilogue. That is the tanh approximation,
+    up to 4.8e-4 from the erf form. bf16 rounds a value of 0.25 by as much, but finer types would
+    show the difference, so they keep the plain path.
+    """
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if (needs_grad or gelu) and dispatch.use_kernel("linear", x, _obstacle(x, weight, bias, gelu)):
+        if needs_grad:
+            return _Linear.apply(x, weight, bias, gelu, part)
+        if bias is not None and not (bias.requires_grad and torch.is_grad_enabled()):
+            return torch._addmm_activation(
+                _cut(bias, part), x, _cut(weight, part).T, use_gelu=True
+            ), x
+    return linear_reference(x, weight, bias, gelu, part), x
+
+
+def linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False, part: slice = ALL
+) -> Tensor:
+    out = functional.linear(x, _cut(weight, part), None if bias is None else _cut(bias, part))
+    if not gelu:
+        return out
+    return functional.gelu(out) if out.requires_grad else torch.ops.aten.gelu_(out)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds a product of bf16 matrices to a float32 one, which torch does only on a GPU."""
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def _cut(parameter: Tensor, part: slice) -> Tensor:
+    return parameter if part is ALL else parameter[part]
+
+
+def _obstacle(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> str | None:
+    if x.dtype != torch.bfloat16:
+        return "it needs bfloat16 rows"
+    if weight.shape[0] % 8:
+        return f"it needs a width that is a multiple of 8, not {weight.shape[0]}"
+    return "its GELU needs a bias" if gelu and bias is None else None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, part: slice
+    ) -> tuple[Tensor, Tensor]:
+        out = linear_reference(x, weight, bias, False, part)
+        ctx.save_for_backward(x, out if gelu else None)
+        ctx.weight, ctx.bias, ctx.part = weight, bias, part
+        ctx.set_materialize_grads(False)
+        return functional.gelu(out) if gelu else out, x
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None, x_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return x_grad, None, None, None, None
+        x, hidden = ctx.saved_tensors
+        weight, part = ctx.weight, ctx.part
+        grad = dispatch.aligned(grad)
+        weight_sum = GradientSum(weight) if weight.requires_grad else None
+        bias_sum = None if ctx.bias is None else GradientSum(ctx.bias)
+        if bias_sum and hidden is not None:
+            grad = _bias_backward(grad, hidden, _cut(bias_sum.total, part))
+        with streams.overlapping() as beside:
+            with beside:
+                if bias_sum and hidden is None:
+                    _bias_backward(grad, None, _cut(bias_sum.total, part))
+                if weight_sum:
+                    add_product(_cut(weight_sum.total, part), grad.T, x)
+            if ctx.needs_input_grad[0]:
+                matrix = _cut(weight, part)
+                x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
+        sums = (total and total.for_autograd() for total in (weight_sum, bias_sum))
+        return x_grad, *sums, None, None
+
+
+def _bias_backward(grad: Tensor, hidden: Tensor | None, total: Tensor) -> Tensor:
+    """Returns the gradient before GELU, and adds its column sums to `total`."""
+    rows, width = grad.shape
+    hidden_grad = None if hidden is None else torch.empty_like(grad)
+    partials = total.new_empty(min(rows, _MAX_PARTS), width)
+    addresses = map(dispatch.address, (grad, hidden, hidden_grad, total, partials))
+    dispatch.launch("linear_bias_backward", grad, *addresses, len(partials), rows, width)
+    return grad if hidden_grad is None else hidden_grad
