@@ -185,3 +185,23 @@ def test_a_shard_cut_while_open(data):
     os.truncate(split.folder / "shard-000000.tar", 100)
     with pytest.raises(InputError, match="ends within sample 0"):
         split.read(0, "features")
+
+
+def test_gathering_equals_many_reads(data):
+    split, random = Split(data, "train"), np.random.default_rng(0)
+    samples = random.integers(SAMPLES, size=50)
+    starts = random.integers(split.rows("features")[samples])
+    counts = random.integers(split.rows("features")[samples] - starts + 1)
+    out = np.full((counts.sum() + 3, 24), np.nan, np.float16)
+    split.gather("features", samples, starts, counts, out)
+    parts = [arrays(s)["features"][a:][:n] for s, a, n in zip(samples, starts, counts, strict=True)]
+    assert np.array_equal(out, np.concatenate([*parts, np.zeros((3, 24))]))
+
+    with pytest.raises(IndexError):
+        split.gather("features", samples, starts, counts + 40, out)
+    with pytest.raises(ValueError, match="outside the buffer"):
+        split.gather("features", samples, starts, counts, out[:-4])
+    for shard in (data / "train").glob("*.tar"):
+        os.truncate(shard, 0)
+    with pytest.raises(InputError, match=f"ends within sample {samples[counts > 0][0]}"):
+        split.gather("features", samples, starts, counts, out)

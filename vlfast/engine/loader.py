@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,6 +15,13 @@ from vlfast.ops.dispatch import use_kernel
 
 K = TypeVar("K")
 T = TypeVar("T")
+
+_thread = threading.local()
+
+
+def staging(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor for a large part of a batch, pinned where that saves `prefetch` a copy."""
+    return torch.empty(shape, dtype=dtype, pin_memory=getattr(_thread, "uploads", False))
 
 
 def map_tensors(value: T, change: Callable[[Tensor], Tensor]) -> T:
@@ -53,9 +61,11 @@ def prefetch(
             copies.append(tensor.pin_memory().to(device, non_blocking=True))
             return copies[-1]
 
-        batch = build(key)
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            return map_tensors(batch, copy), copies, side.record_event()
+        _thread.uploads = True
+        with torch.cuda.device(device):
+            batch = build(key)
+            with torch.cuda.stream(side):
+                return map_tensors(batch, copy), copies, side.record_event()
 
     for batch, copies, copied in ahead(upload, keys, workers):
         main = torch.cuda.current_stream(device)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from vlfast.arrays import Indices
 from vlfast.data.reader import Split
-from vlfast.models.packing import bucket, stack_rows
+from vlfast.engine.loader import staging
+from vlfast.models.packing import bucket
 from vlfast.ops.lstm import Envelope, Packing
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.checkpoint import Description
@@ -81,10 +82,16 @@ class ItemReader:
             shape = int(split.rows(member).sum()), *split.manifest.members[member].row_shape
             flat[member] = torch.empty(shape, dtype=torch.float16, device=device)
         ends = dict.fromkeys(flat, 0)
-        for samples in split.sweep(np.arange(split.manifest.samples), f"load {split.folder.name}"):
+        buffer = np.empty(0, np.float16)  # reused, since fresh pages cost more than the reads
+        for group in split.sweep(np.arange(split.manifest.samples), f"load {split.folder.name}"):
             for member, rows in flat.items():
-                part = np.concatenate([split.read(sample, member) for sample in samples])
-                rows[ends[member] :][: len(part)] = torch.from_numpy(part)
+                counts = split.rows(member)[group]
+                target = rows[ends[member] :][: counts.sum()]
+                if target.numel() > len(buffer):
+                    buffer = np.empty(2 * target.numel(), np.float16)
+                part = buffer[: target.numel()].reshape(target.shape)
+                split.gather(member, np.array(group), np.zeros_like(counts), counts, part)
+                target.copy_(torch.from_numpy(part))
                 ends[member] += len(part)
         embeddings, features = flat.values()
         self._resident = embeddings, features
@@ -136,8 +143,12 @@ class ItemReader:
         if self.resident:
             rows += np.repeat(self._first_features[items], counts)
         else:
-            embeddings = self._read_words(items, sum(len(text.words) for text in texts))
-            features = self._read_features(items, np.split(rows, first_rows[1:]), size)
+            samples, total = self.table["sample"][items], sum(len(text.words) for text in texts)
+            spans = self.table["first_word"][items], self.word_counts[items]
+            embeddings = self._gather(f"{self.task}_embeddings", samples, *spans, total)
+            features = self._gather(
+                "features", np.repeat(samples, counts), rows, np.ones_like(rows), size
+            )
             rows = np.arange(len(rows))
         rows = np.pad(rows, (0, size - len(rows)), "edge")
         labels = torch.from_numpy(self.table["label"][items])
@@ -157,16 +168,12 @@ class ItemReader:
         parts = [self.split.read(sample, member) for sample in range(self.split.manifest.samples)]
         return np.concatenate(parts), starts(self.split.rows(member))
 
-    def _read_words(self, items: Indices, size: int) -> Tensor:
-        member, samples = f"{self.task}_embeddings", self.table["sample"][items]
-        spans = zip(samples, self.table["first_word"][items], self.word_counts[items], strict=True)
-        parts = [self.split.read(sample, member, first, count) for sample, first, count in spans]
-        return torch.from_numpy(stack_rows(parts, size))
-
-    def _read_features(self, items: Indices, tables: list[Indices], size: int) -> Tensor:
-        spans = zip(self.table["sample"][items], tables, strict=True)
-        parts = [self.split.read(s, "features", 0, rows.max() + 1)[rows] for s, rows in spans]
-        return torch.from_numpy(stack_rows(parts, size))
+    def _gather(
+        self, member: str, samples: Indices, firsts: Indices, counts: Indices, size: int
+    ) -> Tensor:
+        rows = staging((size, *self.split.manifest.members[member].row_shape), torch.float16)
+        self.split.gather(member, samples, firsts, counts, rows.numpy())
+        return rows
 
 
 def _ranges(firsts: Indices, counts: Indices) -> Indices:
