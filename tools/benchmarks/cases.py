@@ -32,6 +32,8 @@ CASES = {
     "train_cc": "pretraining",
     "train_vqa": "pretraining",
     "train_startup": "startup",
+    "ranker": "ranker",
+    "evaluate": "evaluate",
     "text_joint": "text",
     "text_shared": "text",
     "vcr_embed": "vcr_embed",

@@ -136,6 +136,10 @@ class Bench:
                 turns.append({name: self._time(work, clock) for name, work in works.items()})
         return {name: statistics.median(turn[name] for turn in turns) for name in works}
 
+    def once(self, work: Work) -> float:
+        """Seconds for work that users also meet cold."""
+        return self._time(work, time.perf_counter)
+
     def race_ops(self, works: Mapping[str, Work]) -> dict[str, float]:
         """Median milliseconds a call. On a GPU it is the kernels' time, without Python's."""
         calls = GRAPHED_CALLS if self.on_gpu else 1

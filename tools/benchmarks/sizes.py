@@ -34,6 +34,7 @@ class Size:
     op_rows: int
     adam_values: int
     metric_dialogs: int
+    evaluated_dialogs: int
     reader_samples: int
     batches: int  # built in one timed lap
     vcr: VcrSize
@@ -81,6 +82,7 @@ FULL = Size(
     op_rows=32_768,
     adam_values=250_000_000,
     metric_dialogs=2064,
+    evaluated_dialogs=2064,
     reader_samples=2000,
     batches=40,
     vcr=VcrSize(Config(), 4800, 96),
@@ -108,6 +110,7 @@ SMALL = replace(
     vcr_pairs=32,
     op_rows=2048,
     adam_values=20_000_000,
+    evaluated_dialogs=5,
     reader_samples=500,
     batches=16,
     vcr=VcrSize(Config(), 24, 24),
@@ -128,6 +131,7 @@ TINY = Size(
     op_rows=400,
     adam_values=10_000,
     metric_dialogs=20,
+    evaluated_dialogs=2,
     reader_samples=8,
     batches=2,
     vcr=VcrSize(Config("tabvcr", True, True, 24, 16, 8, 8, 16), 12, 6),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from benchmarks.checks import require
 from benchmarks.harness import Bench
@@ -31,14 +32,15 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         log = out / "log.jsonl"
         return log.read_text() if log.exists() else ""
 
-    start = time.perf_counter()
-    with messages.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            while process.poll() is None and "\n" not in logged():
-                time.sleep(0.02)
-            seconds = time.perf_counter() - start
-        finally:
-            process.kill()  # saving and validating come next
+    def first_step() -> None:
+        with messages.open("w") as file:
+            process = stack.enter_context(subprocess.Popen(command, stdout=file, stderr=file))
+        stack.callback(process.kill)  # saving and validating come next
+        while process.poll() is None and "\n" not in logged():
+            time.sleep(0.02)
+
+    with ExitStack() as stack:
+        seconds = bench.once(first_step)
     require("\n" in logged(), f"training ended before its first step:\n{messages.read_text()}")
     loss = json.loads(logged())["loss"]
     require(0 < loss < math.inf, f"the first loss is {loss}.")

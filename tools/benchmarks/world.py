@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class World:
     split: Split
     tokenizer: Tokenizer
     scratch: Path
-    _saved: dict[EncoderConfig, Path] = field(default_factory=dict)
+    _saved: dict[tuple[EncoderConfig, bool], Path] = field(default_factory=dict)
 
     @classmethod
     def open(cls, data: Path, name: str, text_encoder: str | None, scratch: Path) -> "World":
@@ -76,16 +76,17 @@ class World:
             v_target_size=manifest.classes or config.v_target_size,
         )
 
-    def checkpoint(self, config: EncoderConfig) -> Path:
+    def checkpoint(self, config: EncoderConfig, shared: bool = False) -> Path:
         """A folder of random weights, the same on every call."""
         config = self.fit(config)
-        if config not in self._saved:
+        if (config, shared) not in self._saved:
             source = self.split.manifest.feature_source if config.two_stream else None
             random = Checkpoint("random", config, _weights(config), lambda: self.tokenizer, source)
             folder = self.scratch / f"model{len(self._saved)}"
-            save_checkpoint(random, random.weights, folder)
-            self._saved[config] = folder
-        return self._saved[config]
+            inputs = asdict(InputSettings("shared")) if shared else {}
+            save_checkpoint(replace(random, inputs=inputs), random.weights, folder)
+            self._saved[config, shared] = folder
+        return self._saved[config, shared]
 
     def model(self, config: EncoderConfig) -> Model:
         return load_checkpoint(self.checkpoint(config)).scoring_model()
@@ -149,7 +150,7 @@ class Generated:
     @functools.cached_property
     def world(self) -> World:
         dialogs, dense, data = (self._scratch / name for name in ("dialogs", "dense", "data"))
-        for path, content in zip((dialogs, dense), self._annotations(), strict=True):
+        for path, content in zip((dialogs, dense), self.annotations, strict=True):
             path.write_text(json.dumps(content))
         shard_visdial(dialogs, data, "val", self.tokenizer, dense, [self.tsv], "generated")
         return World(Split(data, "val"), self.tokenizer, self._scratch)
@@ -158,7 +159,9 @@ class Generated:
     def _words(self) -> int:
         return self._size.model.vocab_size - 5
 
-    def _annotations(self) -> tuple[Any, Any]:
+    @functools.cached_property
+    def annotations(self) -> tuple[Any, Any]:
+        """The dialogs and the dense relevance, as in their JSON files."""
         rng, count, options = np.random.default_rng(0), self._size.dialogs, self._size.options
 
         def texts(kind: str, number: int) -> list[str]:

@@ -1,0 +1,60 @@
+"""`Ranker.rank` on one question at a time, in `shared`, from text to sorted options."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.checks import require_close
+from benchmarks.harness import Bench
+from benchmarks.report import Row
+from benchmarks.scoring import scorer
+from benchmarks.sizes import describe
+from benchmarks.world import ROUNDS, World
+from vlfast.visdial import Ranker
+
+BUDGET_MS = 10
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    world, config = bench.generated.world, bench.size.model
+    checkpoint = world.checkpoint(config, shared=True)
+    ranker = Ranker.from_checkpoint(checkpoint, None, bench.device, bench.options.precision)
+    count = min(bench.size.rounds["score_shared"], 5 * ROUNDS)
+    questions = [_question(world, bench.generated.annotations[0], item) for item in range(count)]
+
+    reader = world.reader(config, shared=True)
+    expected = scorer(bench, ranker.model, reader)(np.arange(1))[0].cpu()
+    ranked = dict(ranker.rank(*questions[0]))
+    got = torch.tensor([ranked[option] for option in questions[0][3]])
+    tolerance = 1e-3 if bench.dtype == torch.float32 else 2**-7
+    require_close("scores", got, expected, tolerance=tolerance)
+
+    coming = itertools.cycle(questions)  # each with other lengths than the last
+    seconds = bench.race({"ours": lambda: ranker.rank(*next(coming))})["ours"]
+    yield Row(
+        name,
+        bench.device.type,
+        "ms",
+        1000 * seconds,
+        "the budget",
+        BUDGET_MS,
+        target_ratio=1.0 if bench.has_h100_targets else None,
+        peer_measured=False,
+        sizes=describe(ranker.model.config) | {"options": reader.options},
+    )
+
+
+def _question(world: World, annotations: Any, item: int) -> tuple[Any, ...]:
+    """The arguments of `rank` for a round."""
+    data, (sample, number) = annotations["data"], divmod(item, ROUNDS)
+    dialog = data["dialogs"][sample]
+    turns = dialog["dialog"][: number + 1]
+    *history, (question, _) = [
+        (data["questions"][turn["question"]], data["answers"][turn["answer"]]) for turn in turns
+    ]
+    options = [data["answers"][index] for index in turns[-1]["answer_options"]]
+    regions = world.split.read(sample, "features"), world.split.read(sample, "boxes")
+    return dialog["caption"], history, question, options, regions
