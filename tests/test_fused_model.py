@@ -1,14 +1,18 @@
 """The whole model on its kernels, with the fallback forbidden, against float64."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import TINY, gradients, recipe, updates, write_checkpoint
 
 from vlfast.engine import graphs
 from vlfast.engine.loader import to_device
+from vlfast.models.checkpoint import load_checkpoint
 from vlfast.ops.dispatch import kernels
+from vlfast.visdial import Ranker
 from vlfast.visdial.scoring import ScoringBatch
 
 
@@ -34,8 +38,8 @@ class Rerun:
         return work()
 
     def capture(self, work):
-        output = torch.empty(0, dtype=torch.float64)
-        return lambda: output.set_(work()), output
+        output = torch.empty(0)
+        return lambda: setattr(output, "data", work()), output
 
 
 @pytest.fixture
@@ -122,3 +126,30 @@ def test_a_split_round_recomputes_under_the_same_masks(fused, monkeypatch):
     monkeypatch.setattr("vlfast.visdial.task.recompute", lambda run, *inputs, **_: run(*inputs))
     for name, kept in gradients(trainer)[1].items():
         assert error(recomputed[name], kept) <= 2**-7 * kept.norm() + 1e-6, name
+
+
+@pytest.mark.parametrize("attention", ["joint", "shared"])
+def test_a_rankers_graphs_take_new_questions(kernel_device, monkeypatch, tmp_path, attention):
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", Rerun)
+    start = load_checkpoint(write_checkpoint(tmp_path, sized(64), deviation=0.08))
+    start = replace(start, inputs={"attention": attention})
+    rng, cpu = np.random.default_rng(0), torch.device("cpu")
+
+    def question(length):
+        context, *options = (rng.integers(5, TINY.vocab_size, n) for n in (length, 2, 3, 4, 1))
+        regions = rng.random((5, TINY.v_feature_size)), rng.random((5, 5))
+        return context, [0] * length, options, *regions
+
+    def scores(ranker):
+        with ThreadPoolExecutor(1 if kernel_device.type == "cpu" else 3) as pool:
+            return torch.stack(list(pool.map(lambda q: ranker.score_tokens(*q), questions)))
+
+    questions = [question(length) for length in (5, 6, 7, 58, 8, 59)]
+    ranker = Ranker(start, kernel_device, torch.bfloat16)
+    actual = scores(ranker)
+    assert 0 < len(ranker._graphs) < len(questions) - 1
+    with kernels("stock"):
+        exact = scores(Ranker(start, cpu, torch.float32))
+        plain = scores(Ranker(start, kernel_device, torch.bfloat16))
+    assert error(actual, exact) <= 2 * error(plain, exact)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from vlfast.errors import InputError
 from vlfast.ops.gradient_sums import summing_into
-from vlfast.ops.linear import ALL, linear, linear_reference
+from vlfast.ops.linear import ALL, linear, linear_reference, precise_linear
 
 
 def linear_gelu(*inputs):
@@ -89,6 +89,13 @@ def test_gradients_join_the_optimisers_sums(kernel_device):
     torch.testing.assert_close(
         sums[weight], 1 + uses[:, None] * x.float().sum(0), atol=1e-4, rtol=0
     )
+
+
+def test_a_precise_product_keeps_sixteen_bits(kernel_device):
+    x, weight, bias = layer(37, 64, torch.float32, kernel_device)
+    exact = functional.linear(x.bfloat16().double(), weight.double(), bias.double())
+    with torch.no_grad():
+        assert (precise_linear(x.bfloat16(), weight, bias) - exact).norm() <= 2**-16 * exact.norm()
 
 
 def test_no_rows(kernel_device, nan_buffers):

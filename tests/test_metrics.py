@@ -95,6 +95,35 @@ def test_kernels_equal_sorting(kernel_device, monkeypatch, options, dtype):
     assert round_metrics(scores, *labels) == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.parametrize("options", [1, 33, 100])
+def test_labels_on_the_device_stay_there(kernel_device, monkeypatch, options):
+    scores, gt_index, _, relevance = random_rounds(options, np.float32, rounds=24)
+    ids, relevance = 1 + np.arange(12) % 2, relevance.astype(np.float32)
+    arrays = scores.reshape(12, 2, -1), gt_index.reshape(12, 2), relevance, ids
+    tensors = [torch.tensor(array, device=kernel_device) for array in arrays]
+    expected = sorted_metrics(scores, gt_index, 2 * np.arange(12) + ids - 1, relevance)
+    monkeypatch.setattr("vlfast.metrics._array", lambda *_: pytest.fail("copied to the host"))
+    assert visdial_metrics(*tensors) == pytest.approx(expected, rel=1e-12)
+    del expected["ndcg"], expected["ndcg_excluded"]
+    assert visdial_metrics(*tensors[:2]) == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("gt_index", value) for value in (-1, 100, 2**32)],
+        *[("dense_round_id", value) for value in (0, 11, 2**40)],
+        *[("relevance", value) for value in (-0.5, math.nan, math.inf)],
+    ],
+)
+def test_a_bad_label_on_the_device_is_located(kernel_device, case, name, value):
+    tensors = {key: torch.tensor(array, device=kernel_device) for key, array in case.items()}
+    assert ranking.tally(*map(tensors.get, ("scores", "gt_index", "dense_round_id", "relevance")))
+    tensors[name][5] = value
+    with pytest.raises(InputError, match=rf"{name}\[5"):
+        visdial_metrics(**tensors)
+
+
 def test_kernels_on_the_golden_scores(kernel_device, case):
     tensors = {key: torch.tensor(value, device=kernel_device) for key, value in case.items()}
     assert visdial_metrics(**tensors) == pytest.approx(visdial_metrics(**case), rel=1e-12)

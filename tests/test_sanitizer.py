@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-OPS = ["attention_kernel", "adam", "add_norm", "linear", "metrics"]
+OPS = ["attention_kernel", "adam", "add_norm", "embed", "linear", "metrics"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -7,6 +7,7 @@ import torch.
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,8 @@ def visdial_metrics(
     `ndcg_excluded`: how many of those rounds have no relevant option and are left out of it. If
     all are left out, `ndcg` is absent.
     """
+    if _is_tensor(scores) and (found := ranking.tally(scores, gt_index, dense_round_id, relevance)):
+        return _means(found[0], None if relevance is None else found[1])
     table = _scores(scores, ("dialogs", "rounds", "options"))
     _together(relevance=relevance, dense_round_id=dense_round_id)
     rows = None
@@ -105,19 +108,29 @@ def _metrics(
     dense_rows: NDArray[np.int64] | None,
     relevance: Values | None,
 ) -> dict[str, float]:
-    ranks = _true_ranks(scores, gt_index)
-    counts = np.bincount(ranks)[1:]  # rounds per rank
-    metrics = {
-        name: float((counts * values).sum() / ranks.size)
-        for name, values in _of_ranks(np.arange(1, len(counts) + 1)).items()
-    }
-    if dense_rows is not None and relevance is not None:
-        ndcg = _ndcg(scores, dense_rows, relevance)
+    counts = np.bincount(_true_ranks(scores, gt_index), minlength=scores.shape[-1] + 1)
+    if dense_rows is None or relevance is None:
+        return _means(counts, None)
+    return _means(counts, _ndcg(scores, dense_rows, relevance))
+
+
+def _means(counts: NDArray[Any], ndcg: NDArray[np.float64] | None) -> dict[str, float]:
+    """`counts` is the number of rounds with each rank, from 0."""
+    names, values = _by_rank(len(counts) - 1)
+    means = (values * counts[1:]).sum(1) / counts.sum()
+    metrics = dict(zip(names, means.tolist(), strict=True))
+    if ndcg is not None:
         defined = ndcg[ndcg >= 0]
         if defined.size:
-            metrics["ndcg"] = float(defined.mean())
+            metrics["ndcg"] = float(defined.sum()) / defined.size
         metrics["ndcg_excluded"] = ndcg.size - defined.size
     return metrics
+
+
+@functools.lru_cache(8)
+def _by_rank(options: int) -> tuple[list[str], NDArray[np.float64]]:
+    values = _of_ranks(np.arange(1, options + 1))
+    return list(values), np.stack(list(values.values()))
 
 
 def _true_ranks(scores: ranking.Scores, gt_index: Values) -> NDArray[np.int32]:

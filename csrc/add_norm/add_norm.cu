@@ -2,48 +2,21 @@
 //
 //   t = residual + dropout(x + bias),   n = (t - mean t) r,   out = n gain + shift
 //   g = dout gain,                      dt = (g - mean g - n mean(g n)) r
-//
-// A warp holds a row in registers, as kChunks chunks of 8 columns per lane. Lanes beyond the row's
-// end reread its last chunk and discard it, which leaves the loads free of branches.
 #include <algorithm>
 #include <array>
 
 #include "add_norm/add_norm.cuh"
-#include "common/bf16.cuh"
+#include "add_norm/row.cuh"
 #include "common/dropout.cuh"
 #include "common/ptx.cuh"
-#include "common/warp.cuh"
 #include "sums/sums.cuh"
 
 namespace vlfast::add_norm {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kChunkWidth = 8 * kWarpSize;
 constexpr int kBackwardBlocksPerSm = 2;  // what the registers allow at the widest row
 
 enum Sum { kBias, kGain, kShift, kSums };
-
-// This lane's 8 columns of one chunk.
-struct Chunk {
-  int column;
-  bool real;
-
-  __device__ __forceinline__ Chunk(int index, int width) {
-    const int wanted = index * kChunkWidth + threadIdx.x % kWarpSize * 8;
-    column = min(wanted, width - 8);
-    real = wanted < width;
-  }
-};
-
-__device__ __forceinline__ void load8_floats(const float* source, float (&values)[8]) {
-#pragma unroll
-  for (int i = 0; i < 8; i += 4) {
-    const float4 four = __ldg(reinterpret_cast<const float4*>(source + i));
-    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-  }
-}
 
 __device__ __forceinline__ void drop(float (&values)[8], const Dropout& dropout, uint32_t state,
                                      int column) {
@@ -54,12 +27,10 @@ __device__ __forceinline__ void drop(float (&values)[8], const Dropout& dropout,
 template <int kChunks>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const bf16* __restrict__ x, const bf16* __restrict__ bias,
-                   const bf16* __restrict__ residual, const float* __restrict__ gain,
-                   const float* __restrict__ shift, bf16* __restrict__ out,
-                   bf16* __restrict__ normalised, float* __restrict__ inverse_std, int64_t rows,
-                   int width, float eps, Dropout dropout) {
+                   const bf16* __restrict__ residual, Norm norm, Dropout dropout) {
+  const int width = norm.width;
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-  if (row >= rows) return;
+  if (row >= norm.rows) return;
   const int64_t start = row * width;
 
   float total[kChunks][8], skipped[kChunks][8];
@@ -79,44 +50,12 @@ __global__ void __launch_bounds__(kThreads)
     for (int c = 0; c < kChunks; ++c) drop(total[c], dropout, state, Chunk(c, width).column);
   }
 
-  // The variance is taken about the mean: E[t^2] - mean^2 would cancel in a row far from zero.
-  float sum = 0, squares = 0;
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    const Chunk chunk(c, width);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      total[c][i] += skipped[c][i];
-      if (chunk.real) sum += total[c][i];
-    }
+    for (int i = 0; i < 8; ++i) total[c][i] += skipped[c][i];
   }
-  const float mean = warp_sum(sum) / width;
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const Chunk chunk(c, width);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      total[c][i] -= mean;
-      if (chunk.real) squares += total[c][i] * total[c][i];
-    }
-  }
-  const float scale = rsqrtf(warp_sum(squares) / width + eps);
-
-  if (normalised && threadIdx.x % kWarpSize == 0) inverse_std[row] = scale;
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const Chunk chunk(c, width);
-    float gains[8], result[8];
-    load8_floats(gain + chunk.column, gains);
-    load8_floats(shift + chunk.column, result);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      total[c][i] *= scale;
-      result[i] += total[c][i] * gains[i];
-    }
-    if (chunk.real) store8(out + start + chunk.column, result);
-    if (chunk.real && normalised) store8(normalised + start + chunk.column, total[c]);
-  }
+  norm.store(total, row);
 }
 
 // Each warp strides over the rows and keeps its column sums in registers. The block then adds its
@@ -202,11 +141,9 @@ void forward(Address x, Address bias, Address residual, Address gain, Address sh
   const std::array<decltype(&forward_kernel<1>), 4> kernels = {
       &forward_kernel<1>, &forward_kernel<2>, &forward_kernel<3>, &forward_kernel<4>};
   const auto kernel = kernels.at(ceil_div(width, kChunkWidth) - 1);
-  const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(rows, kWarps));
-  launch("add_norm", kernel, {blocks, kThreads, 0, stream}, pointer<const bf16>(x),
-         pointer<const bf16>(bias), pointer<const bf16>(residual), pointer<const float>(gain),
-         pointer<const float>(shift), pointer<bf16>(out), pointer<bf16>(normalised),
-         pointer<float>(inverse_std), rows, width, eps, Dropout(seed, rate));
+  launch("add_norm", kernel, warp_a_row(rows, stream), pointer<const bf16>(x),
+         pointer<const bf16>(bias), pointer<const bf16>(residual),
+         Norm(gain, shift, out, normalised, inverse_std, rows, width, eps), Dropout(seed, rate));
 }
 
 void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,

@@ -2,6 +2,9 @@
 // is a multiple of 8, up to 1,024.
 #pragma once
 
+#include <array>
+#include <tuple>
+
 #include "common/launch.cuh"
 
 namespace vlfast::add_norm {
@@ -11,6 +14,14 @@ namespace vlfast::add_norm {
 void forward(Address x, Address bias, Address residual, Address gain, Address shift, Address out,
              Address normalised, Address inverse_std, int64_t rows, int width, float eps,
              double rate, Address seed, Stream stream);
+
+constexpr int kTables = 3;
+using Lookup = std::tuple<Address, uint32_t, Address>;  // a float32 table, its rows, int32 indices
+
+// `forward` for the sum of a row from each table.
+void embed(const std::array<Lookup, kTables>& lookups, Address gain, Address shift, Address out,
+           Address normalised, Address inverse_std, int64_t rows, int width, float eps,
+           Stream stream);
 
 // Parameters' gradients are added to float32 sums. Without dropout `x_grad` equals `residual_grad`,
 // and may be 0. `partials` is float32 scratch [max_blocks, 3, width].

@@ -13,24 +13,29 @@ __device__ __forceinline__ int64_t warp_index() {
   return int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
 }
 
+// Given `counts`, it adds one to counts[rank] in place of writing the true option's rank.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    ranks_kernel(Address scores, int64_t rounds, int options, const int64_t* truth,
-                 int32_t* ranks) {
+    ranks_kernel(Address scores, int64_t rounds, int options, const int64_t* truth, int32_t* ranks,
+                 double* counts) {
   const int64_t round = warp_index();
   if (round >= rounds) return;
   const int lane = threadIdx.x % kWarpSize;
   const T* row = reinterpret_cast<const T*>(scores) + round * options;
-  const int option = truth ? static_cast<int>(truth[round]) : 0;
+  const int64_t wanted = truth ? truth[round] : 0;
+  const bool inside = 0 <= wanted && wanted < options;
+  const int option = inside ? static_cast<int>(wanted) : 0;
   int nans = 0, before = 0;
   for (int i = lane; i < options; i += kWarpSize) {
     nans += row[i] != row[i];
     before += ahead(row[i], i, row[option], option);
   }
-  const bool spoilt = __any_sync(kAllLanes, nans);
+  const bool spoilt = __any_sync(kAllLanes, nans) || !inside;
   if (truth) {
     before = warp_sum(before);
-    if (lane == 0) ranks[round] = spoilt ? kNoRank : before + 1;
+    const int rank = spoilt ? kNoRank : before + 1;
+    if (lane == 0 && counts) atomicAdd(counts + rank, 1.);  // whole numbers, so in any order
+    if (lane == 0 && !counts) ranks[round] = rank;
     return;
   }
   for (int i = lane; i < options; i += kWarpSize) {
@@ -38,18 +43,27 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
+// With `rounds` a dialog, rows[d] is a round of dialog d, from 1. Bad labels give NaN.
+template <class T, class R>
 __global__ void __launch_bounds__(kThreads)
-    ndcg_kernel(Address scores, int64_t dense, int options, const int64_t* rows,
-                const double* relevance, double* result) {
+    ndcg_kernel(Address scores, int64_t dense, int options, const int64_t* rows, int rounds,
+                const R* relevance, double* result) {
   const int64_t d = warp_index();
   if (d >= dense) return;
   const int lane = threadIdx.x % kWarpSize;
-  const T* row = reinterpret_cast<const T*>(scores) + rows[d] * options;
-  const double* gains = relevance + d * options;
-  int count = 0;
-  for (int i = lane; i < options; i += kWarpSize) count += gains[i] > 0;
+  const R* gains = relevance + d * options;
+  int count = 0, faults = rounds && (rows[d] < 1 || rows[d] > rounds);
+  for (int i = lane; i < options; i += kWarpSize) {
+    count += gains[i] > 0;
+    faults += !(gains[i] >= 0 && gains[i] < INFINITY);
+  }
+  if (__any_sync(kAllLanes, faults)) {
+    if (lane == 0) result[d] = NAN;
+    return;
+  }
   count = warp_sum(count);
+  const int64_t round = rounds ? d * rounds + rows[d] - 1 : rows[d];
+  const T* row = reinterpret_cast<const T*>(scores) + round * options;
 
   double actual = 0, ideal = 0;
   for (int i = lane; i < options; i += kWarpSize) {
@@ -71,14 +85,25 @@ Launch warp_each(int64_t count, Stream stream) {
 void ranks_cuda(Address scores, bool wide, int64_t rounds, int options, Address truth,
                 Address ranks, Stream stream) {
   launch("ranks", wide ? &ranks_kernel<double> : &ranks_kernel<float>, warp_each(rounds, stream),
-         scores, rounds, options, pointer<const int64_t>(truth), pointer<int32_t>(ranks));
+         scores, rounds, options, pointer<const int64_t>(truth), pointer<int32_t>(ranks),
+         pointer<double>(0));
 }
 
 void ndcg_cuda(Address scores, bool wide, int64_t dense, int options, Address rows,
                Address relevance, Address result, Stream stream) {
-  launch("ndcg", wide ? &ndcg_kernel<double> : &ndcg_kernel<float>, warp_each(dense, stream),
-         scores, dense, options, pointer<const int64_t>(rows), pointer<const double>(relevance),
-         pointer<double>(result));
+  launch("ndcg", wide ? &ndcg_kernel<double, double> : &ndcg_kernel<float, double>,
+         warp_each(dense, stream), scores, dense, options, pointer<const int64_t>(rows), 0,
+         pointer<const double>(relevance), pointer<double>(result));
+}
+
+void tally_cuda(Address scores, int64_t dialogs, int rounds, int options, Address truth,
+                Address round_ids, Address relevance, Address result, Stream stream) {
+  double* counts = pointer<double>(result);
+  launch("ranks", &ranks_kernel<float>, warp_each(dialogs * rounds, stream), scores,
+         dialogs * rounds, options, pointer<const int64_t>(truth), pointer<int32_t>(0), counts);
+  launch("ndcg", &ndcg_kernel<float, float>, warp_each(relevance ? dialogs : 0, stream), scores,
+         dialogs, options, pointer<const int64_t>(round_ids), rounds,
+         pointer<const float>(relevance), counts + options + 1);
 }
 
 }  // namespace vlfast::ranking

@@ -68,7 +68,7 @@ FULL = Size(
     published=EncoderConfig(),
     dialogs=500,
     options=100,
-    rounds={"score_joint": 200, "score_shared": 3000, "text_joint": 10, "text_shared": 10},
+    rounds={"score_joint": 300, "score_shared": 5000, "text_joint": 10, "text_shared": 10},
     checked_rounds=10,
     steps={
         "train_base": Steps(50),

@@ -1,14 +1,13 @@
-"""Replays a forward and backward pass as a CUDA graph, one for each set of tensor shapes."""
+"""Replays a pass through a model as a CUDA graph, one for each set of tensor shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlfast.engine.loader import map_tensors
-from vlfast.engine.task import B
+from vlfast.engine.loader import map_tensors, to_device
 
 MAX_GRAPHS = 128  # each holds a copy of its inputs; shapes beyond these run eagerly
 
@@ -20,13 +19,13 @@ class _Captured:
     output: Tensor
 
 
-class Graphs(Generic[B]):
+class Graphs:
     """Calls `function` exactly once per call, so capturing leaves no trace in the gradients.
 
     The result is valid until the next call: all graphs share one pool of memory.
     """
 
-    def __init__(self, function: Callable[[B, Tensor], Tensor], device: torch.device) -> None:
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self._function, self._device = function, device
         self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
         self._recorder: Recorder | None = None
@@ -34,22 +33,23 @@ class Graphs(Generic[B]):
     def __len__(self) -> int:
         return len(self._captured)
 
-    def __call__(self, batch: B, scales: Tensor) -> Tensor:
+    def __call__(self, *given: Any) -> Tensor:
+        """The arguments' tensors may still be on the host."""
         if self._recorder is None:
             self._recorder = Recorder(self._device)
-            return self._recorder.warm_up(lambda: self._function(batch, scales))
+            return self._recorder.warm_up(lambda: self._function(*to_device(given, self._device)))
 
-        inputs = _tensors((batch, scales))
+        inputs = _tensors(given)
         shapes = tuple(tensor.shape for tensor in inputs)
         if captured := self._captured.get(shapes):
             for static, tensor in zip(captured.inputs, inputs, strict=True):
-                static.copy_(tensor)
+                static.copy_(tensor, non_blocking=True)
         elif len(self) < MAX_GRAPHS:
-            arguments = map_tensors((batch, scales), torch.clone)
+            arguments = map_tensors(given, lambda tensor: tensor.to(self._device, copy=True))
             replay, output = self._recorder.capture(lambda: self._function(*arguments))
             captured = self._captured[shapes] = _Captured(replay, _tensors(arguments), output)
         else:
-            return self._function(batch, scales)
+            return self._function(*to_device(given, self._device))
         captured.replay()
         return captured.output
 
@@ -72,6 +72,8 @@ class Recorder:
 
     def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """Records the work without running it."""
+        with torch.cuda.stream(self._stream):  # each thread has its own, which no capture can make
+            torch.cuda.current_blas_handle()
         graph = torch.cuda.CUDAGraph()
         # Thread-local, since the loader's threads go on pinning and copying meanwhile.
         with (

@@ -8,6 +8,7 @@ from vlfast.models.config import EncoderConfig
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
 from vlfast.models.layers import Connection, Linear, Norm, SelfLayer
 from vlfast.ops import streams
+from vlfast.ops.embed import embed
 
 SEGMENTS = 12  # BERT's two, then the ten that released checkpoints add
 
@@ -21,11 +22,10 @@ class TextEmbedding(nn.Module):
         self.segments = nn.Parameter(torch.empty(SEGMENTS, width))
         self.norm = Norm(width, config.layer_norm_eps)
 
-    def forward(self, text: TextInputs) -> Tensor:
-        rows = functional.embedding(text.tokens, self.words)
-        rows += functional.embedding(text.positions, self.positions)
-        rows += functional.embedding(text.segments, self.segments)
-        return self.norm(rows)
+    def forward(self, text: TextInputs, dtype: torch.dtype) -> Tensor:
+        tables, norm = (self.words, self.positions, self.segments), self.norm
+        indices = text.tokens, text.positions, text.segments
+        return embed(tables, indices, norm.weight, norm.bias, norm.eps, dtype)
 
 
 class RegionEmbedding(nn.Module):
@@ -95,7 +95,7 @@ class Encoder(nn.Module):
 
     def text_stream(self, text: TextInputs, dropout: float) -> Stream:
         """The embedded text, before any layer."""
-        rows = self.text_embedding(text).to(self.dtype)
+        rows = self.text_embedding(text, self.dtype)
         return Stream(rows, self.text_layers, text.layout, dropout)
 
     def forward(self, inputs: Inputs, dropout: float) -> tuple[Tensor, Tensor | None]:

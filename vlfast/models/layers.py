@@ -7,12 +7,19 @@ from vlfast.models.inputs import Layout, RegionInputs
 from vlfast.ops import streams
 from vlfast.ops.add_norm import add_norm
 from vlfast.ops.attention import Projection, attention, co_attention
-from vlfast.ops.linear import linear
+from vlfast.ops.linear import linear, precise_linear
 
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """Left empty: nearly every weight is loaded, and `Model.load` draws the rest."""
+
+
+class Pooler(Linear):
+    """Keeps its own precision, whatever that of its input: it is on the path to the score."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return precise_linear(input, self.weight, self.bias)
 
 
 class Norm(nn.LayerNorm):

@@ -11,7 +11,7 @@ from vlfast.engine.task import MixedPrecision
 from vlfast.models.config import EncoderConfig
 from vlfast.models.encoder import Encoder
 from vlfast.models.inputs import Inputs, RegionInputs
-from vlfast.models.layers import Linear, Norm
+from vlfast.models.layers import Linear, Norm, Pooler
 from vlfast.ops import attention_kernel
 from vlfast.ops.dispatch import use_kernel
 
@@ -93,11 +93,11 @@ class Model(MixedPrecision):
         self.config, self.dropout = config, dropout
         pooled = config.bi_hidden_size if config.two_stream else config.hidden_size
         self.encoder = Encoder(config)
-        self.text_pooler = Linear(config.hidden_size, pooled)
+        self.text_pooler = Pooler(config.hidden_size, pooled)
         self.match_head = Linear(pooled, 2)
         self.word_head = WordHead(config)
         if config.two_stream:
-            self.vision_pooler = Linear(config.v_hidden_size, pooled)
+            self.vision_pooler = Pooler(config.v_hidden_size, pooled)
             self.region_head = RowClassifier(
                 config.v_hidden_size, config.v_target_size, config.layer_norm_eps
             )
@@ -180,4 +180,6 @@ class Model(MixedPrecision):
 
 
 def _pool(pooler: nn.Module, rows: Tensor, pooled: Tensor) -> Tensor:
-    return pooler(rows.index_select(0, pooled).to(next(pooler.parameters()).dtype))
+    rows = rows.index_select(0, pooled)
+    # An experiment's own pooler gets rows in its precision.
+    return pooler(rows if isinstance(pooler, Pooler) else rows.to(next(pooler.parameters()).dtype))

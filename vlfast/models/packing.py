@@ -58,7 +58,7 @@ def pack(
 ) -> Chunk:
     """`bucketed` adds filler so that chunks take few distinct shapes, as CUDA graphs need."""
 
-    def size(count: int, steps: int = 8) -> int:
+    def size(count: int, steps: int = 16) -> int:
         return bucket(count, steps) if bucketed else count
 
     images, fields = _region_table(pieces, distinct=masking is None)

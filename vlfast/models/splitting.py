@@ -9,6 +9,8 @@ from vlfast.models.model import Model
 
 # Beyond these, matrix products gain nothing on a GPU, and activations leave the cache on a CPU.
 MOST_ROWS = {"cuda": 32_768, "cpu": 4_096}
+# Scoring has no CUDA graphs, so it takes longer passes to hide the launches.
+MOST_SCORED_ROWS = MOST_ROWS | {"cuda": 131_072}
 
 
 def row_budget(model: Model, dtype: torch.dtype, training: bool) -> int:
@@ -26,7 +28,8 @@ def row_budget(model: Model, dtype: torch.dtype, training: bool) -> int:
             12 + 2 * dtype.itemsize
         )
     rows = spare // (values * dtype.itemsize * (layers if training else 2))
-    return int(np.clip(rows, 512, MOST_ROWS[model.device.type]))
+    most = MOST_ROWS if training else MOST_SCORED_ROWS
+    return int(np.clip(rows, 512, most[model.device.type]))
 
 
 def split_rounds(examples: list[Example], shared: bool, max_rows: int) -> list[list[list[Piece]]]:

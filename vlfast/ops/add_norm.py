@@ -60,8 +60,12 @@ def _obstacle(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Te
         return "it needs bfloat16 rows and bias"
     if not gain.dtype == shift.dtype == torch.float32:
         return "it needs float32 gain and shift"
-    if x.shape[-1] not in range(8, MAX_WIDTH + 1, 8):
-        return f"it needs a width that is a multiple of 8 up to {MAX_WIDTH}, not {x.shape[-1]}"
+    return width_obstacle(x.shape[-1])
+
+
+def width_obstacle(width: int) -> str | None:
+    if width not in range(8, MAX_WIDTH + 1, 8):
+        return f"it needs a width that is a multiple of 8 up to {MAX_WIDTH}, not {width}"
     return None
 
 
@@ -104,7 +108,8 @@ def _new_grads(
     return normalised.new_empty(rows, width), normalised.new_empty(rows if rate else 0, width)
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def norm_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The op `add_norm_backward`, whose arguments are listed below."""
     *inputs, rate, seed, bias_sum, gain_sum, shift_sum = arguments
     inputs = [dispatch.aligned(tensor) for tensor in inputs]
     grads = _new_grads(*arguments)
@@ -148,7 +153,7 @@ _library.define(
     "-> (Tensor, Tensor)"
 )
 _library.impl("add_norm", _forward, "CompositeExplicitAutograd")
-_library.impl("add_norm_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("add_norm_backward", norm_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("vlfast::add_norm", _new_outputs, lib=_library)
 torch.library.register_fake("vlfast::add_norm_backward", _new_grads, lib=_library)
 torch.library.register_autograd(

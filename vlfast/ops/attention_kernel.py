@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vlfast.ops.dispatch import address, dropout_seed, launch, tracked, use_kernel
+from vlfast.ops.dispatch import address, aligned, dropout_seed, launch, tracked, use_kernel
 from vlfast.ops.plan import AttentionPlan
 
 HEAD_WIDTHS = (32, 64, 128)
@@ -88,12 +88,12 @@ def _width(rows: Tensor, keys: Tensor | None) -> int:
     return rows.shape[-1] // (3 if keys is None else 1)
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def _strided(tensor: Tensor) -> Tensor:
     """The tensor itself if its rows suit 16-byte accesses, and otherwise a copy."""
     row_stride, column_stride = tensor.stride()
     if column_stride == 1 and row_stride % 8 == 0 and tensor.data_ptr() % 16 == 0:
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return aligned(tensor)
 
 
 def _rows(tensor: Tensor, column: int = 0) -> Rows:
@@ -108,7 +108,7 @@ def _projections(inputs: Sequence[Any], stream: int) -> tuple[Rows, Rows]:
 
 
 def _align_projections(inputs: Sequence[Any]) -> list[Any]:
-    return [_aligned(t) if t is not None and i % 3 < 2 else t for i, t in enumerate(inputs)]
+    return [_strided(t) if t is not None and i % 3 < 2 else t for i, t in enumerate(inputs)]
 
 
 def _directions(
@@ -168,7 +168,7 @@ def _backward(
     seed: Tensor | None,
 ) -> list[Tensor]:
     inputs = _align_projections(inputs)
-    outputs = [tensor if i % 2 else _aligned(tensor) for i, tensor in enumerate(outputs)]
+    outputs = [tensor if i % 2 else _strided(tensor) for i, tensor in enumerate(outputs)]
     grads = _new_grads(inputs)
     placed = _place(grads, inputs)
     scratch = [log_sum.new_empty((*log_sum.shape, 4)) for log_sum in outputs[1::2]]

@@ -21,7 +21,8 @@ Kernels = Literal["auto", "fused", "stock"]
 
 # What "auto" switches on. A name joins once its tests have passed on a GPU.
 PASSED_ON_GPU = frozenset(
-    {"adam", "add_norm", "attention", "lstm", "ranking"} | {"bucket_events", "graphs", "prefetch"}
+    {"adam", "add_norm", "attention", "linear", "lstm", "ranking"}
+    | {"bucket_events", "graphs", "prefetch", "streams"}
 )
 
 # A global, not a context variable: autograd recomputes activations on threads of its own.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.ops import dispatch, streams
+from vlfast.ops import dispatch
 from vlfast.ops.gradient_sums import GradientSum
 
 ALL = slice(None)
@@ -43,6 +43,21 @@ def linear_reference(
     if not gelu:
         return out
     return functional.gelu(out) if out.requires_grad else torch.ops.aten.gelu_(out)
+
+
+def precise_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """In the precision of `weight`, which may be finer than that of `x`.
+
+    When scoring, a float32 weight goes through the tensor cores as the sum of two bf16 ones, which
+    keeps 16 of its 24 bits.
+    """
+    mixed = (x.dtype, weight.dtype) == (torch.bfloat16, torch.float32)
+    if not (mixed and not torch.is_grad_enabled() and dispatch.use_kernel("pooler", x)):
+        return functional.linear(x.to(weight.dtype), weight, bias)
+    out, coarse = bias.repeat(len(x), 1), weight.bfloat16()
+    for part in coarse, (weight - coarse).bfloat16():
+        add_product(out, x, part.T)
+    return out
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -83,18 +98,14 @@ class _Linear(torch.autograd.Function):
         grad = dispatch.aligned(grad)
         weight_sum = GradientSum(weight) if weight.requires_grad else None
         bias_sum = None if ctx.bias is None else GradientSum(ctx.bias)
-        if bias_sum and hidden is not None:
+        if bias_sum:
             grad = _bias_backward(grad, hidden, _cut(bias_sum.total, part))
-        with streams.overlapping() as beside:
-            with beside:
-                if bias_sum and hidden is None:
-                    _bias_backward(grad, None, _cut(bias_sum.total, part))
-                if weight_sum:
-                    add_product(_cut(weight_sum.total, part), grad.T, x)
-            if ctx.needs_input_grad[0]:
-                matrix = _cut(weight, part)
-                x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
-        sums = (total and total.for_autograd() for total in (weight_sum, bias_sum))
+        if weight_sum:
+            add_product(_cut(weight_sum.total, part), grad.T, x)
+        if ctx.needs_input_grad[0]:
+            matrix = _cut(weight, part)
+            x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
+        sums = (total.for_autograd() if total else None for total in (weight_sum, bias_sum))
         return x_grad, *sums, None, None
 
 

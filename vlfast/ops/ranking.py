@@ -6,6 +6,7 @@ a tensor from `kernel_scores` for the CUDA kernels. Everything else is a numpy a
 
 from __future__ import annotations
 
+import math
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,37 @@ def ndcg(scores: Scores, rows: NDArray[np.int64], relevance: NDArray[Any]) -> ND
     if isinstance(scores, np.ndarray):
         return dispatch.extension.ndcg(scores, rows, relevance, _threads())
     return _launch("ndcg_cuda", scores, [rows, relevance.astype(np.float64)], rows.shape, "float64")
+
+
+def tally(
+    scores: Any, truth: Any, round_ids: Any, relevance: Any
+) -> tuple[NDArray[Any], NDArray[np.float64]] | None:
+    """The rounds with each rank from 0, and each dialog's NDCG, with one read from the GPU.
+
+    It takes `visdial_metrics`' arguments where all are contiguous int64 or float32 tensors on one
+    GPU. For any others, or any bad value, it returns None.
+    """
+    import torch
+
+    if scores.dim() != 3 or not scores.numel() or not dispatch.use_kernel("tally", scores):
+        return None
+    dialogs, rounds, options = shape = scores.shape
+    wanted = [(scores, torch.float32, shape), (truth, torch.int64, shape[:2])]
+    if dense := round_ids is not None or relevance is not None:
+        wanted += (round_ids, torch.int64, (dialogs,)), (relevance, torch.float32, shape[::2])
+    device = scores.device
+    for tensor, dtype, size in wanted:
+        usable = isinstance(tensor, torch.Tensor) and tensor.is_contiguous()
+        if not usable or (tensor.dtype, tensor.shape, tensor.device) != (dtype, size, device):
+            return None
+
+    result = scores.new_zeros(options + 1 + dense * dialogs, dtype=torch.float64)
+    addresses = map(dispatch.address, (truth, round_ids, relevance, result))
+    dispatch.launch("tally_cuda", scores, scores.data_ptr(), dialogs, rounds, options, *addresses)
+    values = result.cpu().numpy()
+    if values[0] or math.isnan(values.sum()):
+        return None
+    return values[: options + 1], values[options + 1 :]
 
 
 def _launch(

@@ -11,58 +11,35 @@ from torch import Tensor
 
 _side: torch.cuda.Stream | None = None
 
-WGRAD = False
-_companions: dict = {}
-_on = False
-
-
-@contextmanager
-def overlapping() -> Iterator[AbstractContextManager[object]]:
-    if not (WGRAD and _on):
-        yield nullcontext()
-        return
-    current = torch.cuda.current_stream()
-    if current not in _companions:
-        _companions[current] = torch.cuda.Stream()
-    other = _companions[current]
-    other.wait_stream(current)
-    yield torch.cuda.stream(other)
-    current.wait_stream(other)
-
-
-SIDE = True
-
 
 @contextmanager
 def forked(stream: torch.cuda.Stream) -> Iterator[None]:
     """Around a forward and backward pass. The current stream then waits for all of it."""
-    global _side, _on
+    global _side
     current = torch.cuda.current_stream(stream.device)
     stream.wait_stream(current)
-    _side = stream if SIDE else None
-    _on = True
+    _side = stream
     try:
         yield
     finally:
         _side = None
-        _on = False
         current.wait_stream(stream)
 
 
 def aside() -> AbstractContextManager[object]:
     """Queues work on the second stream. Autograd queues its backward pass there too."""
-    return torch.cuda.stream(_side) if _side else nullcontext()
+    return nullcontext() if _side is None else torch.cuda.stream(_side)
 
 
 def send_aside(rows: Tensor) -> None:
     """Makes rows of the current stream safe to read on the second."""
-    if _side:
+    if _side is not None:
         _hand_over(rows, torch.cuda.current_stream(_side.device), _side)
 
 
 def bring_back(rows: Tensor) -> None:
     """Makes rows of the second stream safe to read on the current one."""
-    if _side:
+    if _side is not None:
         _hand_over(rows, _side, torch.cuda.current_stream(_side.device))
 
 

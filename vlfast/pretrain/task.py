@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vlfast.arrays import Indices
@@ -16,7 +15,6 @@ from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.packing import Chunk
 from vlfast.models.start import load_resumed, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
-from vlfast.ops.dispatch import use_kernel
 from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import Limits, PretrainRecipe
 
@@ -39,8 +37,7 @@ class SentenceTask(EncoderTask[R]):
         self.item_shards = split.sample_shards[self.reader.table["sample"]]
 
         super().__init__(recipe, splits, start)
-        like = torch.empty(0, device=self.model.device)
-        self.graphed = self._capturable() and use_kernel("pretrain_graphs", like)
+        self.graphed = self._capturable()
 
     def sizes(self, items: Indices) -> Indices:
         return self.reader.sizes(items)

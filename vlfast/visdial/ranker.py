@@ -1,6 +1,7 @@
 """Ranks answers to single questions, from text or from tokens."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from vlfast.data.regions import Regions, region_rows
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
 from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.graphs import Graphs
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Precision
 from vlfast.errors import InputError
@@ -21,7 +23,7 @@ from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.encoder import SEGMENTS
 from vlfast.models.examples import Example, Image
 from vlfast.models.splitting import row_budget
-from vlfast.ops.dispatch import extension
+from vlfast.ops.dispatch import extension, use_kernel
 from vlfast.visdial.rounds import round_rules
 from vlfast.visdial.scoring import ScoringBatch
 from vlfast.visdial.settings import InputSettings
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from vlfast.vision.extraction import SingleImages
 
 Values = Tensor | ArrayLike
+
+_GRAPHS_LOCK = threading.Lock()  # over their inputs and outputs, and no two captures may overlap
 
 
 class Ranked(NamedTuple):
@@ -46,6 +50,7 @@ class Ranker:
         device: torch.device,
         dtype: torch.dtype,
         detector: str | Path | None = None,
+        graphs: bool = True,
     ) -> None:
         self.model = checkpoint.scoring_model().compute_in(dtype).to(device)
         self.inputs = InputSettings.of(checkpoint.inputs)
@@ -53,6 +58,12 @@ class Ranker:
         self._max_rows = row_budget(self.model, dtype, training=False)
         self._feature_source = checkpoint.feature_source
         self._detector, self._dtype = detector, dtype
+
+        # One question is mostly launches. An experiment's own code must see no filler.
+        graphed = graphs and not checkpoint.change and self.model.capturable(dtype)
+        graphed = graphed and use_kernel("ranker_graphs", torch.empty(0, device=device))
+        score = functools.partial(ScoringBatch.score, model=self.model)
+        self._graphs = Graphs(score, device) if graphed else None
 
     @classmethod
     def from_checkpoint(
@@ -64,17 +75,19 @@ class Ranker:
         detector: str | Path | None = None,
         recipe: str | Path | None = None,
         text_encoder: str | Path = DEFAULT_TEXT_ENCODER,
+        graphs: bool = True,
     ) -> "Ranker":
         """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`.
 
         `detector` says where the one that extracted its features is now, if that has moved.
         `recipe` is the FILE.py of an experiment that changed the model. It is run, so trust it.
         `text_encoder` is the tokenizer of a released or exported file.
+        Switch `graphs` off if other threads use the GPU too, since they can break a capture.
         """
         chosen = choose_device(device)
         sizes = Path(config) if config else None
         checkpoint = load_checkpoint(Path(path), sizes, str(text_encoder), recipe)
-        return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector)
+        return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector, graphs)
 
     def rank(
         self,
@@ -156,8 +169,13 @@ class Ranker:
 
     def _score(self, one: Any, features: Values | None, boxes: Values | None) -> Tensor:
         image = self._image(features, boxes) if self.model.config.two_stream else None
-        batch = ScoringBatch.of([Example(one, image)], self.inputs.shared, self._max_rows)
-        scores = to_device(batch, self.model.device).score(self.model)[0].cpu()
+        graphs, examples = self._graphs, [Example(one, image)]
+        batch = ScoringBatch.of(examples, self.inputs.shared, self._max_rows, graphs is not None)
+        if graphs is None:
+            scores = to_device(batch, self.model.device).score(self.model)[0].cpu()
+        else:
+            with _GRAPHS_LOCK:
+                scores = graphs(batch)[0].to("cpu", copy=True)
         if scores.isnan().any():
             raise InputError(
                 "The model scored NaN. Its weights are damaged; use another checkpoint."

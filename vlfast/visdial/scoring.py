@@ -20,6 +20,8 @@ from vlfast.models.packing import Chunk, pack
 from vlfast.models.splitting import split_rounds
 from vlfast.visdial.rounds import RoundReader
 
+FIRST_ROWS = 32_768  # of the first group, which the GPU has to wait for
+
 
 @dataclass(frozen=True)
 class ScoringBatch:
@@ -27,12 +29,14 @@ class ScoringBatch:
     slots: Tensor  # [rounds, options]: each option's place among the chunks' distinct options
 
     @classmethod
-    def of(cls, examples: list[Example], shared: bool, max_rows: int) -> "ScoringBatch":
+    def of(
+        cls, examples: list[Example], shared: bool, max_rows: int, bucketed: bool = False
+    ) -> "ScoringBatch":
         passes = split_rounds(examples, shared, max_rows)
         slots = np.stack([example.round.slots for example in examples])
         counts = slots.max(1, keepdims=True) + 1
         return cls(
-            [pack(pieces, shared) for chunks in passes for pieces in chunks],
+            [pack(pieces, shared, None, bucketed) for chunks in passes for pieces in chunks],
             torch.from_numpy(slots + counts.cumsum(0) - counts),
         )
 
@@ -83,8 +87,8 @@ def measure(
 def _groups(reader: RoundReader, items: Indices, max_rows: int) -> Iterable[Indices]:
     """Runs of items that fill one chunk each, judging by their lengths in the index."""
     totals = np.concatenate([[0], reader.most_rows(items, reader.options).cumsum()])
-    start = 0
+    start, rows = 0, min(FIRST_ROWS, max_rows)
     while start < len(items):
-        end = max(int(np.searchsorted(totals, totals[start] + max_rows, "right")) - 1, start + 1)
+        end = max(int(np.searchsorted(totals, totals[start] + rows, "right")) - 1, start + 1)
         yield items[start:end]
-        start = end
+        start, rows = end, min(2 * rows, max_rows)

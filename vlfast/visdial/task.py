@@ -25,7 +25,6 @@ from vlfast.models.provenance import require_match
 from vlfast.models.splitting import split_rounds
 from vlfast.models.start import TEXT_WEIGHTS, load_resumed, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
-from vlfast.ops.dispatch import use_kernel
 from vlfast.visdial import corruption
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
 from vlfast.visdial.evaluation import validation
@@ -96,8 +95,6 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         # A split round runs eagerly, which would need its memory again beside the graphs' pool.
         whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
         self.graphed = bool(whole) and self._capturable()
-        if self.graphed and (recipe.inconsistency or recipe.heads_only):
-            self.graphed = use_kernel("ablation_graphs", torch.empty(0, device=self.model.device))
 
     def _rate(self, name: str) -> float:
         recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from vlfast.arrays import Indices
 from vlfast.engine.task import Group, Pass
-from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.cnn.batches import NO_CLASS, CnnReader
 from vlfast.vcr.settings import VcrRecipe
 from vlfast.vcr.task import VcrTask
@@ -22,7 +21,6 @@ LAYER4 = "cnn.after_roi_align."
 class CnnTask(VcrTask):
     def __init__(self, recipe: VcrRecipe, resume: Path | None = None) -> None:
         super().__init__(recipe, resume)
-        self.graphed &= use_kernel("class_graphs", next(self.model.parameters()))
         self.cnn_reader = CnnReader(self.reader)
         if self.validation and self.model.cnn:
             CnnReader(self.validation)  # refuses unknown classes now, and not after an epoch

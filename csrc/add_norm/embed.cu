@@ -1,0 +1,54 @@
+// Three table lookups, their sum and LayerNorm in one pass. The backward pass is add_norm's.
+#include "add_norm/add_norm.cuh"
+#include "add_norm/row.cuh"
+
+namespace vlfast::add_norm {
+namespace {
+
+struct Tables {
+  const float* values[kTables];
+  const int32_t* indices[kTables];
+  uint32_t sizes[kTables];
+};
+
+template <int kChunks>
+__global__ void __launch_bounds__(kThreads) embed_kernel(Tables tables, Norm norm) {
+  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  if (row >= norm.rows) return;
+
+  float total[kChunks][8] = {};
+#pragma unroll
+  for (int t = 0; t < kTables; ++t) {
+    const auto index = static_cast<uint32_t>(tables.indices[t][row]);
+    const bool inside = index < tables.sizes[t];
+    const float* source = tables.values[t] + int64_t{inside ? index : 0} * norm.width;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      float values[8];
+      load8_floats(source + Chunk(c, norm.width).column, values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) total[c][i] += inside ? values[i] : NAN;
+    }
+  }
+  norm.store(total, row);
+}
+
+}  // namespace
+
+void embed(const std::array<Lookup, kTables>& lookups, Address gain, Address shift, Address out,
+           Address normalised, Address inverse_std, int64_t rows, int width, float eps,
+           Stream stream) {
+  Tables tables;
+  for (int t = 0; t < kTables; ++t) {
+    const auto [values, size, indices] = lookups[t];
+    tables.values[t] = pointer<const float>(values);
+    tables.indices[t] = pointer<const int32_t>(indices);
+    tables.sizes[t] = size;
+  }
+  const std::array<decltype(&embed_kernel<1>), 4> kernels = {&embed_kernel<1>, &embed_kernel<2>,
+                                                             &embed_kernel<3>, &embed_kernel<4>};
+  launch("embed", kernels.at(ceil_div(width, kChunkWidth) - 1), warp_a_row(rows, stream), tables,
+         Norm(gain, shift, out, normalised, inverse_std, rows, width, eps));
+}
+
+}  // namespace vlfast::add_norm

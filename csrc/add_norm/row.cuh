@@ -1,0 +1,102 @@
+// A warp holds a row in registers, as kChunks chunks of 8 columns per lane. Lanes beyond the row's
+// end reread its last chunk and discard it, which leaves the loads free of branches.
+#pragma once
+
+#include "common/bf16.cuh"
+#include "common/launch.cuh"
+#include "common/warp.cuh"
+
+namespace vlfast::add_norm {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kChunkWidth = 8 * kWarpSize;
+
+inline Launch warp_a_row(int64_t rows, Stream stream) {
+  return {static_cast<unsigned>(ceil_div<int64_t>(rows, kWarps)), kThreads, 0, stream};
+}
+
+// This lane's 8 columns of one chunk.
+struct Chunk {
+  int column;
+  bool real;
+
+  __device__ __forceinline__ Chunk(int index, int width) {
+    const int wanted = index * kChunkWidth + threadIdx.x % kWarpSize * 8;
+    column = min(wanted, width - 8);
+    real = wanted < width;
+  }
+};
+
+__device__ __forceinline__ void load8_floats(const float* source, float (&values)[8]) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    const float4 four = __ldg(reinterpret_cast<const float4*>(source + i));
+    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+  }
+}
+
+// LayerNorm's parameters, and where its results go.
+struct Norm {
+  const float *gain, *shift;
+  bf16 *out, *normalised;
+  float* inverse_std;
+  int64_t rows;
+  int width;
+  float eps;
+
+  Norm(Address gain, Address shift, Address out, Address normalised, Address inverse_std,
+       int64_t rows, int width, float eps)
+      : gain(pointer<const float>(gain)),
+        shift(pointer<const float>(shift)),
+        out(pointer<bf16>(out)),
+        normalised(pointer<bf16>(normalised)),
+        inverse_std(pointer<float>(inverse_std)),
+        rows(rows),
+        width(width),
+        eps(eps) {}
+
+  template <int kChunks>
+  __device__ __forceinline__ void store(float (&total)[kChunks][8], int64_t row) const {
+    const int64_t start = row * width;
+    // The variance is taken about the mean: E[t^2] - mean^2 would cancel in a row far from zero.
+    float sum = 0, squares = 0;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const Chunk chunk(c, width);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (chunk.real) sum += total[c][i];
+      }
+    }
+    const float mean = warp_sum(sum) / width;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const Chunk chunk(c, width);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        total[c][i] -= mean;
+        if (chunk.real) squares += total[c][i] * total[c][i];
+      }
+    }
+    const float scale = rsqrtf(warp_sum(squares) / width + eps);
+
+    if (normalised && threadIdx.x % kWarpSize == 0) inverse_std[row] = scale;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const Chunk chunk(c, width);
+      float gains[8], result[8];
+      load8_floats(gain + chunk.column, gains);
+      load8_floats(shift + chunk.column, result);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        total[c][i] *= scale;
+        result[i] += total[c][i] * gains[i];
+      }
+      if (chunk.real) store8(out + start + chunk.column, result);
+      if (chunk.real && normalised) store8(normalised + start + chunk.column, total[c]);
+    }
+  }
+};
+
+}  // namespace vlfast::add_norm
