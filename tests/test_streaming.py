@@ -19,6 +19,7 @@ from pathlib import Path
 
 import fsspec
 import helpers
+import numpy as np
 import processes
 import pytest
 import vcr_helpers
@@ -33,6 +34,7 @@ from vlfast.data.address import locate
 from vlfast.data.cache import Cache, Entry
 from vlfast.data.order import Order
 from vlfast.data.reader import Split
+from vlfast.data.remote import FETCHER
 from vlfast.errors import InputError
 from vlfast.train import train
 from vlfast.visdial.rounds import RoundReader
@@ -55,8 +57,12 @@ def offline(monkeypatch, tmp_path):
     for protocol in "s3", "gs":  # the real clients would look for credentials on the network
         monkeypatch.setitem(_registry, protocol, Absent)
     yield
+    join_fetchers()
+
+
+def join_fetchers():
     for thread in threading.enumerate():
-        if thread.name == "vlfast-fetch":
+        if thread.name == FETCHER:
             thread.join(5)
             assert not thread.is_alive()
 
@@ -172,6 +178,26 @@ def test_scoring_fetches_ahead_of_its_reader(root, tiny, tmp_path, monkeypatch):
     with serve(root) as server:
         evaluate.run(evaluate.Evaluation(out=tmp_path, checkpoint=(tiny,), data=server.url))
     assert fetches(server, "val") == [1] * 5
+
+
+def test_a_late_thread_fetches_nothing_that_its_reader_has_passed(root, tmp_path, monkeypatch):
+    guard, first, swept = Cache._guard, threading.Lock(), threading.Event()
+
+    def stall_one_thread(cache):
+        if threading.current_thread().name == FETCHER and first.acquire(blocking=False):
+            swept.wait(60)
+        return guard(cache)
+
+    monkeypatch.setattr(Cache, "_guard", stall_one_thread)
+    monkeypatch.setattr("vlfast.data.remote.unless_signalled", lambda work, _: work())
+    with serve(root) as server:
+        split = Split(locate(server.url, tmp_path, room(root, 2)), "train")
+        for (sample,) in split.sweep(np.arange(SHARDS), "read"):
+            split.read(sample, "tokens")
+        swept.set()
+        join_fetchers()
+    assert first.locked()
+    assert fetches(server, "train") == [1] * SHARDS
 
 
 def test_a_run_keeps_its_window_wherever_its_data_moves(root, tiny, tmp_path, monkeypatch):
@@ -304,12 +330,13 @@ def test_eviction_spares_readers_claims_and_other_files(tmp_path):
 
     with cache.open(entry("a")):
         with cache.open(entry("b")):
-            assert cache.try_open(entry("c"), urgent=True) is None
+            assert cache.try_open(entry("c")) is None
         cache.open(entry("c")).close()
         assert present() == "acn"
     with cache.claims() as claim:
         claim(["a" * 64, "c" * 64])
-        assert cache.try_open(entry("b"), urgent=False) is None
+        cache.fetch_ahead(entry("b"), iter([True, False]).__next__)
+        assert [(tmp_path / (key * 64)).exists() for key in "abc"] == [True, False, True]
         cache.open(entry("b")).close()  # or two runs could wait for each other for ever
     assert present() in ("abn", "bcn")
 

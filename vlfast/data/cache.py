@@ -45,7 +45,7 @@ class Cache:
 
     def open(self, entry: Entry) -> FileIO:
         """The content, which stays in the cache until the file is closed."""
-        while (file := self.try_open(entry, urgent=True)) is None:
+        while (file := self.try_open(entry)) is None:
             time.sleep(POLL_SECONDS)
         return file
 
@@ -53,22 +53,21 @@ class Cache:
         """Never waits: None unless the content is here, and this process has checked it."""
         return _pinned(self.folder / entry.key) if entry.key in self._checked else None
 
-    def try_open(self, entry: Entry, urgent: bool) -> FileIO | None:
-        """None if there is no room yet. Only an urgent reader evicts what others have claimed."""
+    def try_open(self, entry: Entry) -> FileIO | None:
+        """None if there is no room yet, even after evicting what others have claimed."""
         if file := self.open_checked(entry):
             return file
         path = self.folder / entry.key
-        fill, part = path.with_suffix(".fill"), path.with_suffix(".part")
+        fill = path.with_suffix(".fill")
         while True:
             with self._guard():
                 file, filling = _pinned(path), _in_use(fill)
                 if filling:
                     lock = FileIO(fill)
                 elif not file:
-                    if not self._make_room(entry.size, urgent):
+                    if not self._make_room(entry.size, urgent=True):
                         return None
-                    fill.write_text(str(entry.size))
-                    lock = _locked(fill)
+                    lock = self._reserve(entry)
                     break
             if filling:
                 with lock:
@@ -80,19 +79,33 @@ class Cache:
                 with file, self._guard():
                     if os.fstat(file.fileno()).st_nlink:  # or another has already replaced it
                         path.unlink()
-        with lock:
-            try:
-                entry.write(part)
-                with self._guard():
-                    part.replace(path)
-                    fill.unlink()
-                    self._checked.add(entry.key)
-                    return _pinned(path)
-            except BaseException:
-                with self._guard():
-                    part.unlink(missing_ok=True)
-                    fill.unlink(missing_ok=True)
-                raise
+        with self._filled(entry, lock):
+            return _pinned(path)
+
+    def fetch_ahead(self, entry: Entry, wanted: Callable[[], bool]) -> None:
+        """Brings the content in once there is room beside all claims, unless no longer `wanted`.
+
+        The caller may fall far behind its reader at any point. So `wanted` is asked under the
+        guard, where nothing is evicted meanwhile, and no file is held against eviction.
+        """
+        path = self.folder / entry.key
+        while True:
+            with self._guard():
+                if not wanted():
+                    return
+                if path.exists():
+                    lock = None
+                    break
+                filling = _in_use(path.with_suffix(".fill"))
+                if not filling and self._make_room(entry.size, urgent=False):
+                    lock = self._reserve(entry)
+                    break
+            time.sleep(POLL_SECONDS)
+        if lock:
+            with self._filled(entry, lock):
+                return
+        if entry.key not in self._checked and entry.is_intact(path):  # or its reader replaces it
+            self._checked.add(entry.key)
 
     @contextmanager
     def claims(self) -> Iterator[Callable[[Iterable[str]], None]]:
@@ -118,6 +131,31 @@ class Cache:
 
     def _guard(self) -> FileIO:
         return _locked(self.folder / ".lock")
+
+    def _reserve(self, entry: Entry) -> FileIO:
+        """Under the guard. Returns the lock that `_filled` needs."""
+        fill = self.folder / f"{entry.key}.fill"
+        fill.write_text(str(entry.size))
+        return _locked(fill)
+
+    @contextmanager
+    def _filled(self, entry: Entry, lock: FileIO) -> Iterator[None]:
+        """Writes the content. The block runs under the guard, so before it can be evicted."""
+        path = self.folder / entry.key
+        fill, part = path.with_suffix(".fill"), path.with_suffix(".part")
+        with lock:
+            try:
+                entry.write(part)
+                with self._guard():
+                    part.replace(path)
+                    fill.unlink()
+                    self._checked.add(entry.key)
+                    yield
+            except BaseException:
+                with self._guard():
+                    part.unlink(missing_ok=True)
+                    fill.unlink(missing_ok=True)
+                raise
 
     def _make_room(self, size: int, urgent: bool) -> bool:
         """Evicts the files that were wanted longest ago."""

@@ -7,7 +7,6 @@ import os
 import queue
 import tempfile
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from vlfast.data.address import Address
-from vlfast.data.cache import KEY, POLL_SECONDS, Cache, Entry
+from vlfast.data.cache import KEY, Cache, Entry
 from vlfast.data.download import download
 from vlfast.data.files import file_sha256
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, shard_name
@@ -96,14 +95,15 @@ class RemoteFiles:
         wanted: dict[int, None] = {}  # an ordered set
         jobs: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
+        def is_wanted(number: int) -> bool:
+            return number in wanted
+
         def fetch() -> None:
             while (number := jobs.get()) is not None:
                 with suppress(InputError, OSError):  # its reader tries again, and reports it
-                    while number in wanted:
-                        if file := self._cache.try_open(self._shards[number], urgent=False):
-                            file.close()
-                            break
-                        time.sleep(POLL_SECONDS)
+                    self._cache.fetch_ahead(
+                        self._shards[number], functools.partial(is_wanted, number)
+                    )
 
         def advance(done: int) -> None:
             nonlocal wanted
