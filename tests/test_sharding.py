@@ -203,7 +203,7 @@ def test_option_text_is_kept_for_all_that_a_report_quotes(golden, tmp_path, monk
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32])
 def test_take_texts_is_slicing(dtype):
     rng = np.random.default_rng(0)
-    bounds = np.append(0, rng.integers(4, size=50).cumsum()).astype(np.int32)
+    bounds = np.append(0, rng.integers(20, size=50).cumsum()).astype(np.int32)
     ids = rng.integers(np.iinfo(dtype).max, size=bounds[-1], dtype=dtype)
     chosen, texts = rng.integers(50, size=200, dtype=np.int32), pieces(ids, bounds)
     taken, offsets = extension.take_texts(ids, bounds, chosen)

@@ -57,6 +57,9 @@ py::tuple take_texts(Array<T> pieces, Array<int32_t> bounds, Array<int32_t> chos
   int64_t total = offset[0] = 0;
   for (py::ssize_t i = 0; i < count; ++i) {
     if (text[i] < 0 || text[i] >= texts) throw py::index_error("no such text");
+    __builtin_prefetch(bound + text[i]);
+  }
+  for (py::ssize_t i = 0; i < count; ++i) {
     const int32_t start = bound[text[i]], end = bound[text[i] + 1];
     if (start < 0 || end < start || end > limit) throw py::index_error("text outside the pieces");
     if ((total += end - start) > INT32_MAX) throw py::value_error("too many pieces");
@@ -65,8 +68,15 @@ py::tuple take_texts(Array<T> pieces, Array<int32_t> bounds, Array<int32_t> chos
   }
   Array<T> taken(total);
   T* to = taken.mutable_data();
-  for (py::ssize_t i = 0; i < count; ++i)
-    std::copy_n(pieces.data() + bound[text[i]], offset[i + 1] - offset[i], to + offset[i]);
+  constexpr int32_t kShort = 16;  // copying this many, whatever the length, mispredicts no branch
+  for (py::ssize_t i = 0; i < count; ++i) {
+    const int32_t start = bound[text[i]], length = offset[i + 1] - offset[i];
+    if (length <= kShort && start <= limit - kShort && offset[i] <= total - kShort) {
+      std::memcpy(to + offset[i], pieces.data() + start, kShort * sizeof(T));
+    } else {
+      std::copy_n(pieces.data() + start, length, to + offset[i]);
+    }
+  }
   return py::make_tuple(taken, offsets);
 }
 

@@ -91,7 +91,7 @@ def shard_shaped(options: int, rounds: int, longer: int, folder: Folder) -> Job:
 
 
 def shard_features(layout: str, least: int, most: int, folder: Folder) -> Job:
-    features = folder.sized(files.features, layout, least, most)
+    features = folder.sized(files.features, least, most, f".{layout}")
     flags = {"dialogs": folder.sized(files.dialogs), "features": features}
     return folder.shard("visdial", folder.fresh(), feature_source="generated", **flags)
 

@@ -104,20 +104,20 @@ def _as_text(record: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def features(path: Path, count: int, layout: str, least: int = 36, most: int = 36) -> None:
+def features(path: Path, count: int, least: int, most: int, layout: str) -> None:
     import h5py
     import lmdb
 
     records = _regions(count, least, most)
-    if layout == "tsv":
+    if layout == ".tsv":
         with path.open("w") as file:
             file.writelines("\t".join(_as_text(record).values()) + "\n" for record in records)
-    elif layout == "lmdb":
+    elif layout == ".lmdb":
         with lmdb.open(str(path), map_size=1 << 40) as env:
             for record in map(_as_text, records):
                 with env.begin(write=True) as transaction:
                     transaction.put(record["image_id"].encode(), pickle.dumps(record))
-    elif layout == "h5":
+    elif layout == ".h5":
         with h5py.File(path, "w") as file:
             file["image_id"] = np.arange(count)
             rows = file.create_dataset("features", (count, most, 2048), "f4")
@@ -127,7 +127,7 @@ def features(path: Path, count: int, layout: str, least: int = 36, most: int = 3
         path.mkdir()
         for record in records:
             name = path / str(record["image_id"])
-            if layout == "npy":
+            if layout == ".npy":
                 np.save(name, record)  # type: ignore[arg-type]
             else:
                 sizes: Any = {side: record[side] for side in ("image_w", "image_h")}

@@ -61,7 +61,7 @@ def shard_visdial(
         text = _Text(complete, tokenizer)
 
         kept = writer.resume(
-            word_pieces=(text.ids, text.offsets, text.captions, text.turns, text.answers),
+            word_pieces=(text.ids, text.offsets, text.captions, text.turns),
             built_options=None if complete is given else complete.options,
             **(source.inputs if source else {}),
         )
@@ -94,25 +94,23 @@ def shard_visdial(
 
 
 class _Text:
-    """The dialogs' utterances, as numbers of distinct strings, each tokenised once."""
+    """The dialogs' utterances, as numbers of the file's strings, which are tokenised once."""
 
     def __init__(self, dialogs: Dialogs, tokenizer: Tokenizer) -> None:
         self.dialogs = dialogs
-        table: dict[str, int] = {}
-        self.captions, questions, self.answers = (
-            np.array([table.setdefault(text, len(table)) for text in texts], np.int32)
-            for texts in (dialogs.captions, dialogs.questions, [*dialogs.answers, ""])
-        )
-        ids, self.offsets = tokenizer.encode(list(table))
+        # Answers come first, so that an option is its string's number. An unknown one is empty.
+        answers = [*dialogs.answers, ""]
+        ids, self.offsets = tokenizer.encode([*answers, *dialogs.questions, *dialogs.captions])
         self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
-        # [rounds, 2]; an unknown answer, -1, is the empty string added above.
-        self.turns = np.stack([questions[dialogs.question], self.answers[dialogs.answer]], 1)
+        first_caption = len(answers) + len(dialogs.questions)
+        self.captions = first_caption + np.arange(len(dialogs.captions), dtype=np.int32)
+        self.turns = np.stack([len(answers) + dialogs.question, dialogs.answer % len(answers)], 1)
         self.bounds = dialogs.scored_starts
 
     def members(self, sample: int) -> Members:
         start, end = self.dialogs.starts[sample : sample + 2].tolist()
         options = self.dialogs.options[self.bounds[sample] : self.bounds[sample + 1]]
-        strings = [self.captions[sample], self.turns[start:end], self.answers.take(options)]
+        strings = [self.captions[sample], self.turns[start:end], options]
         tokens, offsets = extension.take_texts(
             self.ids, self.offsets, np.concatenate(strings, None)
         )
@@ -147,15 +145,14 @@ class _Text:
         dialogs, scored = self.dialogs, self.dialogs.scored
         sample = dialogs.scored_dialogs
         first = dialogs.starts[sample]
-        caption_lengths, turn_lengths, answer_lengths = map(
-            np.diff(self.offsets).take, (self.captions, self.turns, self.answers)
-        )
+        string_lengths = np.diff(self.offsets)
+        caption_lengths, turn_lengths = string_lengths[self.captions], string_lengths[self.turns]
         before = np.concatenate([[0], np.cumsum(turn_lengths.sum(1) + 2)])  # with two SEPs
         history = before[scored] - before[first]
         longest, total = np.empty((2, len(scored)), np.int32)
         for start in range(0, len(scored), CHUNK):
             rows = slice(start, start + CHUNK)
-            lengths = answer_lengths.take(dialogs.options[rows])
+            lengths = string_lengths.take(dialogs.options[rows])
             longest[rows], total[rows] = lengths.max(1), lengths.sum(1)
         earlier_options = (np.arange(len(scored)) - self.bounds[sample]) * dialogs.option_count
         columns = {
