@@ -12,16 +12,20 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import NamedTuple
 
 import tyro
-from scaling.jobs import Arguments, Job
+from scaling.jobs import ROOT, Arguments, Job
 
 TINY = 10  # dialogs, images, captions or questions
-COLUMNS = "Case", "Size", "Wall s", "CPU s", "Peak MiB", "Wrote MiB", "Peer or floor", "Its wall s"
+HEAD = "| Case | Size | Wall s | CPU s | Peak MiB | Wrote MiB | Peer or floor | Wall s | CPU s |"
 
 
 class Cost(NamedTuple):
     wall: float
     cpu: float
     peak: int  # MiB
+
+    @property
+    def times(self) -> str:
+        return " | ".join(f"{seconds:.{1 + (seconds < 10)}f}" for seconds in (self.wall, self.cpu))
 
 
 def main(
@@ -46,7 +50,7 @@ def main(
         chosen = [name for name in cases if any(fnmatch(name, pattern) for pattern in only)]
         if not chosen:
             sys.exit(f"--only matches none of {', '.join(cases)}.")
-        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+        print(HEAD, "|---" * HEAD.count(" |") + "|", sep="\n")
         for name in chosen:
             real = cases[name] or 0
             for count in dict.fromkeys(
@@ -77,7 +81,8 @@ def _prepare(name: str, scratch: Path, count: int) -> Job:
 def _measure(arguments: Arguments) -> Cost:
     with TemporaryFile("w+") as messages:
         start = time.monotonic()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=messages, stderr=messages)
+        command = sys.executable, *arguments
+        process = subprocess.Popen(command, cwd=ROOT, stdout=messages, stderr=messages)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         wall = time.monotonic() - start
         if process.returncode:
@@ -89,9 +94,8 @@ def _measure(arguments: Arguments) -> Cost:
 
 def _row(name: str, count: int, job: Job, ours: Cost, peer: Cost) -> str:
     wrote = sum(path.stat().st_size for path in job.output.iterdir()) >> 20 if job.output else 0
-    sizes = (f"{size:,}" if size else "" for size in (count, ours.peak, wrote))
-    times = (f"{value:.{1 + (value < 10)}f}" for value in (ours.wall, ours.cpu, peer.wall))
-    cells = f"`{name}`", next(sizes), next(times), next(times), *sizes, job.peer, next(times)
+    size, peak, output = (f"{number:,}" if number else "" for number in (count, ours.peak, wrote))
+    cells = f"`{name}`", size, ours.times, peak, output, job.peer, peer.times
     return f"| {' | '.join(cells)} |"
 
 

@@ -14,7 +14,7 @@ from benchmarks.sizes import MINIMAL
 from benchmarks.world import World
 
 from scaling import files
-from scaling.jobs import Arguments, Job, call
+from scaling.jobs import ROOT, Arguments, Job, call
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.models.config import EncoderConfig
@@ -66,7 +66,7 @@ def _command(module: str, *positional: Any, **flags: Any) -> Arguments:
 
 
 def _run(arguments: Arguments) -> None:
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
 
 
 def _importing(module: str) -> tuple[str, Arguments]:

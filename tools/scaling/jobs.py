@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-Arguments = list[str]  # of `python`
+Arguments = list[str]  # of `python`, started in ROOT
+ROOT = Path(__file__).resolve().parents[2]
 BLOCK = 4 << 20
 
 
@@ -22,7 +23,7 @@ class Job(NamedTuple):
 
 
 def call(function: str, *arguments: object) -> Arguments:
-    return [__file__, function, *map(str, arguments)]
+    return ["-m", "tools.scaling.jobs", function, *map(str, arguments)]
 
 
 def _files(path: str) -> list[Path]:
