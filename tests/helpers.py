@@ -14,7 +14,6 @@ from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.recipes import RECIPES
 from vlfast.visdial.sharding import shard_visdial
-from vlfast.visdial.task import VisDialTask
 
 WORDS = [f"w{number}" for number in range(40)]
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -132,7 +131,7 @@ def recipe(name, data, init, **changes):
 
 
 def updates(settings, dtype=None):
-    task = VisDialTask(settings)
+    task = settings.task(None)
     if dtype:
         task.model.to(dtype)
     return Updates(task, settings)

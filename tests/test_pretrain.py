@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, gradients, read_log, recipe, write_checkpoint
+from helpers import TINY, TOKENIZER, gradients, read_log, recipe, updates, write_checkpoint
 from pretrain_helpers import ANSWERS, vqa_records, write_cc, write_vqa
 from processes import results
 from safetensors.torch import load_file, save_file
@@ -19,7 +19,6 @@ from vlfast.arguments import parse_recipe
 from vlfast.data import writer
 from vlfast.engine import graphs
 from vlfast.engine.loader import map_tensors
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.ops.dispatch import kernels
@@ -46,12 +45,6 @@ def settings(data, tiny):
         return recipe(name, changes.pop("data", data[name]), changes.pop("init", tiny), **changes)
 
     return make
-
-
-def updates(settings, dtype=torch.float32):
-    task = settings.task(None)
-    task.model.to(dtype)
-    return Updates(task, settings)
 
 
 def sentences(chunk):

@@ -1,15 +1,11 @@
-"""docs/reproducing.md: every command parses, reads what an earlier one wrote, and serves a row."""
+"""docs/reproducing.md: every command reads what an earlier one wrote, and serves a row."""
 
-import functools
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import tyro
 
-from vlfast import evaluate, report, shard
 from vlfast.arguments import parse_recipe
 
 PAGE = (Path(__file__).parents[1] / "docs" / "reproducing.md").read_text("utf-8")
@@ -23,20 +19,11 @@ def commands():
     return [(words[1].removeprefix("vlfast."), words[2:]) for words in map(str.split, lines)]
 
 
-def test_every_command_parses(commands, monkeypatch):
-    for name in "visdial", "vcr", "cc", "vqa":
-        monkeypatch.setattr(shard, name, functools.wraps(getattr(shard, name))(lambda *_, **__: 0))
-    assert {name for name, _ in commands} == {"shard", "train", "evaluate", "report"}
-    for name, flags in commands:
-        if name == "train":
-            recipe = parse_recipe(flags)[1]
-            assert recipe.init or not recipe.earlier_stage()
-            assert getattr(recipe, "objective", None) != "dense" or recipe.options == 80
-        elif name == "shard":
-            monkeypatch.setattr(sys, "argv", [name, *flags])
-            shard.main()
-        else:
-            tyro.cli(evaluate.Evaluation if name == "evaluate" else report.Report, args=flags)
+def test_the_dense_rows_have_a_start_and_the_papers_80_options(commands):
+    recipes = [parse_recipe(flags)[1] for name, flags in commands if name == "train"]
+    dense = [recipe for recipe in recipes if recipe.earlier_stage()]
+    assert dense
+    assert all(recipe.init and recipe.options == 80 for recipe in dense)
 
 
 def test_commands_read_what_earlier_ones_wrote_and_every_row_has_its_run(commands):

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from vlfast import evaluate, export
 from vlfast.arguments import parse_recipe
 from vlfast.engine.run_folder import RunFolder
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.models.model import Model
 from vlfast.pretrain.settings import CcRecipe, VqaRecipe
@@ -90,7 +89,7 @@ def settings(data, tiny, tmp_path):
 
 
 def first_losses(recipe):
-    trainer = Updates(recipe.task(None), recipe)
+    trainer = helpers.updates(recipe)
     batch = trainer.batch(1)
     return dict(zip(batch.names, trainer.accumulate(batch).tolist(), strict=True))
 

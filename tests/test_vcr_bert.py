@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import helpers
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,6 @@ from test_vcr_embedding import write_bert
 from vlfast.arguments import parse_recipe
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.engine import graphs
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.models.packing import Masking, pack
 from vlfast.models.splitting import split_rounds
@@ -73,10 +73,7 @@ def init(tmp_path_factory):
 
 def updates(data, init, dtype=None, **changes):
     settings = recipe("vcr_bert", data, init, **{"batch_size": 32, "dropout": 0.0} | changes)
-    task = settings.task(None)
-    if dtype:
-        task.model.to(dtype)
-    return Updates(task, settings)
+    return helpers.updates(settings, dtype)
 
 
 def sequences(passes):

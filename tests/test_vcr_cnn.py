@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import gradients, read_log
+from helpers import gradients, read_log, updates
 from processes import results
 from safetensors.torch import load_file
 from test_distributed import three_updates
@@ -17,7 +17,6 @@ from vcr_helpers import World
 from vlfast import export
 from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.ops import dispatch
@@ -47,10 +46,6 @@ def recipe(name, world, **changes):
     how = {"batch_size": 4, "device": "cpu", "workers": 1, "lr": 1e-2, "data": data}
     how |= {"object_width": 5, "hidden": 7, "mlp_width": 9}
     return replace(settings, **how | {"resnet_weights": settings.cnn and str(resnet)} | changes)
-
-
-def updates(settings):
-    return Updates(settings.task(None), settings)
 
 
 @pytest.mark.parametrize(

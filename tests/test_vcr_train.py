@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import gradients, read_log
+from helpers import gradients, read_log, updates
 from helpers import recipe as visdial_recipe
 from safetensors.torch import load_file
 from test_fused_model import Rerun
@@ -15,7 +15,6 @@ from vcr_helpers import SMALL, World, recipe, write_released
 from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs
 from vlfast.engine.loader import to_device
-from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.ops import dispatch
@@ -50,10 +49,6 @@ def graphed(monkeypatch):
 
 def fit(name, data, out, **changes):
     return train(name, recipe(name, data, out=out, **changes))
-
-
-def updates(settings):
-    return Updates(settings.task(None), settings)
 
 
 @pytest.mark.parametrize(("name", "variant"), VARIANTS)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.data.files import listing
+from vlfast.data.saving import replacing
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
@@ -78,10 +79,8 @@ class Scores(ABC):
         text = np.frombuffer(msgspec.json.encode(self.text), np.uint8)
         header: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": self.method}
         content: dict[str, Any] = header | self.arrays | {"only_ranks": self.only_ranks}
-        new = path.with_name(f"{path.name}.new")
-        with new.open("wb") as file:
+        with replacing(path) as file:
             np.savez(file, **content, text=text)
-        new.replace(path)
 
     def check(self) -> None:
         """Raises unless the arrays, which came from a file, fit together."""

@@ -18,7 +18,8 @@ from benchmarks.sizes import describe
 from benchmarks.text import transformers_bert
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.engine.loader import to_device
-from vlfast.vcr.bert.embedding import Embedder, Pair, Sentence
+from vlfast.vcr.bert.embedding import Embedder
+from vlfast.vcr.sharding import Pair, Pieces
 
 WORDS = {"question": 7, "answer": 8, "rationale": 17}  # VCR's means
 SHAPE = 4  # of the gamma distribution of lengths
@@ -67,7 +68,7 @@ def _pairs(count: int, tokenizer: Tokenizer) -> list[Pair]:
     """In a shard's order: a question with its four answers, then with its four rationales."""
     rng = np.random.default_rng(0)
 
-    def sentence(kind: str) -> Sentence:
+    def sentence(kind: str) -> Pieces:
         words = min(1 + round(rng.gamma(SHAPE, (WORDS[kind] - 1) / SHAPE)), LONGEST)
         counts = 1 + (rng.random(words) < SPLIT_SHARE).astype(np.int32)
         return rng.integers(tokenizer.size, size=counts.sum(), dtype=np.int32), counts

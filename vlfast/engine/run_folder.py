@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlfast.data.files import read_json
+from vlfast.data.saving import replacing
 from vlfast.engine import ranks
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
@@ -167,7 +168,6 @@ class RunFolder:
         self.finish_saving()
         if isinstance(metrics, Measured):
             metrics.scores().save(self.last / SCORES)
-            _sync(self.last / SCORES)
         self.log([{"step": step, **metrics}], "validation.jsonl")
         _write(self.last / "metrics.json", json.dumps(metrics, indent=2) + "\n")
 
@@ -256,10 +256,8 @@ def _as_toml(value: Any) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    new = path.with_name(f"{path.name}.new")
-    new.write_text(text, "utf-8")
-    _sync(new)
-    new.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def _sync(path: Path) -> None:

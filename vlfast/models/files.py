@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlfast.data.files import read_json
+from vlfast.data.saving import replacing
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
@@ -67,13 +68,8 @@ def write_released(state: dict[str, Tensor], path: Path) -> None:
     if path.exists() or (path.parent / CONFIG).exists():
         raise InputError(f"{path.parent} already holds a model. Choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.new")
-    try:
-        with partial.open("wb") as file:  # the authors' torch predates the zip format
-            torch.save(state, file, _use_new_zipfile_serialization=False)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:  # the authors' torch predates the zip format
+        torch.save(state, file, _use_new_zipfile_serialization=False)
 
 
 def unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlfast.console import say
 from vlfast.data.reader import Split
+from vlfast.data.saving import replacing
 from vlfast.engine import ranks
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
@@ -53,7 +54,8 @@ def evaluate(
         arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": VQA}
         if labelled:
             arrays["accuracy"] = vqa.accuracies(reader, chosen)
-        np.savez(out / SCORES, question_id=ids, answer=chosen, **arrays)
+        with replacing(out / SCORES) as file:
+            np.savez(file, question_id=ids, answer=chosen, **arrays)
         pairs = zip(ids.tolist(), chosen.tolist(), strict=True)
         submission = [{"question_id": one, "answer": answers[label]} for one, label in pairs]
         (out / "answers.json").write_text(json.dumps(submission) + "\n")

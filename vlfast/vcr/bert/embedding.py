@@ -24,9 +24,8 @@ from vlfast.models.model import Model
 from vlfast.models.provenance import require_embeddings
 from vlfast.models.splitting import row_budget
 from vlfast.vcr.bert.pairs import ADAPTED, PairFormat, pack_pairs
+from vlfast.vcr.sharding import Pair
 
-Sentence = tuple[NDArray[np.int32], NDArray[np.int32]]  # its pieces, and how many each word has
-Pair = tuple[Sentence, Sentence]
 Embeddings = NDArray[np.float16]  # [words, width]
 
 WORKERS = 2

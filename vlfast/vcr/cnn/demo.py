@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 
+from vlfast.data.saving import replacing
 from vlfast.vcr import demo
 from vlfast.vcr.cnn.config import CnnConfig
 from vlfast.vcr.cnn.extraction import Extraction, Scene
@@ -37,8 +38,8 @@ def write_demo(folder: Path, depth: int) -> tuple[Path, Path]:
     path = folder / f"resnet{depth}.safetensors"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        save_file(random_resnet(depth), draft := path.with_suffix(".new"))
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(save(random_resnet(depth)))
     with ExitStack() as threads:
 
         def see(looks: NDArray[np.integer]) -> Images:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlfast.data.files import listing, read_json
 from vlfast.errors import InputError
-from vlfast.models.files import read_tensors
+from vlfast.models.files import read_tensors, unlike
 from vlfast.vcr.cnn.config import DEFAULT_RESNET, CnnConfig, source_prefix
 from vlfast.vcr.cnn.network import ObjectCnn
 
@@ -71,10 +71,9 @@ def load_resnet(name: str) -> ResNet:
         raise InputError(f"{name} has no conv1.weight. {EXPECTED}")
     with torch.device("meta"):
         expected = ObjectCnn(config).state_dict()
-    found, wanted = ({(k, w.shape) for k, w in s.items()} for s in (weights, expected))
-    if unlike := sorted({key for key, _ in found ^ wanted if not key.endswith(COUNTER)}):
+    if wrong := [key for key in unlike(expected, weights) if not key.endswith(COUNTER)]:
         raise InputError(
-            f"{name} differs from ResNet-{config.depth} in {listing(unlike, 3)}. {EXPECTED}"
+            f"{name} differs from ResNet-{config.depth} in {listing(wrong, 3)}. {EXPECTED}"
         )
     return ResNet(config, weights, None if local else name)
 
