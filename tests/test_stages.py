@@ -120,8 +120,7 @@ def test_an_own_loss_counts_and_must_be_one_value_an_item(settings, name, loss):
 @pytest.mark.parametrize("name", LOSSES)
 def test_own_code_is_not_captured_unasked(settings, monkeypatch, name):
     monkeypatch.setattr(Model, "capturable", lambda *_: True)
-    for module in "vcr", "pretrain":
-        monkeypatch.setattr(f"vlfast.{module}.task.use_kernel", lambda *_: True, raising=False)
+    monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
     plain = settings(name)
     assert [one.task(None).graphed for one in (plain, with_loss(plain, abs))] == [True, False]
 
@@ -174,6 +173,29 @@ def test_other_methods_convert_a_shared_model_and_drop_its_head(settings, tmp_pa
     said = capsys.readouterr().err
     assert "from shared to joint attention" in said
     assert "Dropped: inconsistency_head." in said
+
+
+def test_every_pair_of_stages_chains_and_scores_or_is_refused(settings, data, tmp_path):
+    def works(action, *arguments):
+        try:
+            action(*arguments)
+        except InputError:
+            return False
+        return True
+
+    names = [*LOSSES, "visdial_text_fast", "visdial_dense"]
+    two_stream = {"visdial_base", "visdial_dense", "cc_pretrain", "vqa_pretrain"}
+    for name in names:
+        task = settings(name).task(None)
+        task.save(task.model.state_dict(), saved := tmp_path / f"{name}_saved")
+        started = {later for later in names if works(settings(later, init=saved).task, None)}
+        methods = "visdial", "cc", "vqa", "vcr"
+        scored = {one for one in methods if works(evaluated, saved, data[one], tmp_path / one)}
+        if name == "tabvcr_answer":
+            assert (started, scored) == ({name}, {"vcr"})
+            continue
+        assert set(names) - started == {"tabvcr_answer", *["vcr_bert"] * (name in two_stream)}
+        assert scored == {"visdial", *["cc"] * (name in two_stream), *["vqa"] * ("vqa" in name)}
 
 
 def test_a_shared_model_is_not_scored_as_joint(data, tmp_path):

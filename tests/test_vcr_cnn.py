@@ -145,8 +145,7 @@ def test_the_auxiliary_loss_ignores_filler_and_new_tags_in_graphs(world, monkeyp
 
     eager, _ = steps("cpu")
     assert eager[0][1]["predictor.weight"].any()
-    for module in "task", "cnn.task":
-        monkeypatch.setattr(f"vlfast.vcr.{module}.use_kernel", lambda *_: True)
+    monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
     if device == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Rerun)
     with dispatch.kernels("fused"):
