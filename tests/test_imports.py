@@ -19,7 +19,7 @@ LAYERS = [
     "scores",
     "data metrics",
     "ops",
-    "_C arrays console exports extras",
+    "_C arrays console extras lazy",
     "errors stopping",
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import hashlib
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -89,6 +90,19 @@ def decode_json(content: bytes, schema: Any, where: str, expected: str) -> Any:
             f"{where}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
             "saved as UTF-8; if the file is gzipped, its name must end in .gz."
         ) from None
+
+
+def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
+    """The files at any depth, as strings: paths would take seconds to make for a whole data set."""
+    seen = set()  # links may lead in a circle
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        # Hidden files include the ._NAME.npy that macOS leaves in archives.
+        folders[:] = [] if real in seen else sorted(n for n in folders if n[0] != ".")
+        if real not in seen:
+            files = (n for n in sorted(names) if n[0] != "." and n.lower().endswith(suffixes))
+            yield from (parent + os.sep + name for name in files)
+        seen.add(real)
 
 
 def file_sha256(path: Path) -> str:

@@ -13,6 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from vlfast.data import hub
 from vlfast.data.files import read_entries, read_json
 from vlfast.errors import InputError
 
@@ -46,7 +47,9 @@ class Tokenizer:
     def load(cls, name_or_dir: str | Path) -> "Tokenizer":
         """From a model on the Hugging Face hub, or a folder with tokenizer.json or vocab.txt."""
         name = str(name_or_dir)
-        folder = Path(name) if Path(name).is_dir() else _download(name)
+        if not (folder := Path(name)).is_dir():
+            remedy = "Or give a folder that holds tokenizer.json or vocab.txt."
+            folder = hub.download(name, ["tokenizer.json", "vocab.txt", *SETTINGS_FILES], remedy)
         settings: dict[str, Any] = {}
         for file in SETTINGS_FILES:
             if (folder / file).is_file():
@@ -132,20 +135,3 @@ def _parse(path: Path) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is damaged ({error}). Fetch or save it again.") from None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    files = ["tokenizer.json", "vocab.txt", *SETTINGS_FILES]
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=files))
-    except Exception as error:  # the hub lets some of its HTTP library's errors through
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub. Check "
-            "the name and the network, or give a folder that holds tokenizer.json or vocab.txt. "
-            f"The hub's client said: {reason}"
-        ) from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import tyro
 
 from vlfast.data.address import CACHE_GIB, Location, locate
-from vlfast.errors import InputError
+from vlfast.errors import InputError, flag
 from vlfast.ops.dispatch import Kernels
 
 if TYPE_CHECKING:
@@ -186,4 +186,4 @@ def require_range(settings: object, low: float, high: float, *names: str) -> Non
         value = getattr(settings, name)
         if value is not None and not (low <= value <= high and math.isfinite(value)):
             bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise InputError(f"--{name.replace('_', '-')} must be {bounds}, not {value}.")
+            raise InputError(f"{flag(name)} must be {bounds}, not {value}.")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vlfast.exports import lazy_exports
+from vlfast.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from vlfast.vcr.checkpoint import load_model

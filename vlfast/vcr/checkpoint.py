@@ -29,7 +29,7 @@ from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.vcr.model import Config, Model, TabVcr
 from vlfast.vcr.r2c import R2C
 from vlfast.vcr.released import UNUSED, released_config, released_key, released_state
-from vlfast.vcr.settings import Subtask
+from vlfast.vcr.settings import METHOD, Subtask
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def load_model(
 def save_checkpoint(description: Description, weights: dict[str, Tensor], folder: Path) -> None:
     changed = description.experiment and description.experiment.changed_by
     state = weights if changed else released_state(weights, description.model)
-    write_folder(folder, {"method": "vcr", **msgspec.to_builtins(description)}, state)
+    write_folder(folder, {"method": METHOD, **msgspec.to_builtins(description)}, state)
 
 
 def load_checkpoint(path: Path, recipe: Code = None) -> Checkpoint:
@@ -106,7 +106,7 @@ def load_checkpoint(path: Path, recipe: Code = None) -> Checkpoint:
 
 
 def _read_description(folder: Path) -> Description:
-    if (describe(folder) or {}).get("method") != "vcr":
+    if (describe(folder) or {}).get("method") != METHOD:
         raise InputError(
             f"{folder} is not a TAB-VCR or R2C checkpoint. Name the best/ or last/ folder of a "
             "tabvcr or r2c run, or a released best.th itself."

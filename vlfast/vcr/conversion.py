@@ -9,10 +9,11 @@ from vlfast.data.manifest import Manifest
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
+from vlfast.errors import flag
 from vlfast.vcr.annotations import NewTags, Question, read_questions
 from vlfast.vcr.detections import Detections, locate, read_released_tags
 from vlfast.vcr.features import EmbeddingFiles, FeatureFiles
-from vlfast.vcr.inputs import VcrInputs, flag
+from vlfast.vcr.inputs import VcrInputs
 from vlfast.vcr.new_tags import tag_questions
 from vlfast.vcr.sharding import Embeddings, Images, add_questions
 from vlfast.vcr.switches import require_switch

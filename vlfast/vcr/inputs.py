@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from vlfast.data.sources import DEFAULT_DETECTOR
-from vlfast.errors import InputError
+from vlfast.errors import InputError, flag
 from vlfast.vcr.cnn.config import DEFAULT_RESNET
 
 NEEDS = {  # of several, any one will do
@@ -110,7 +110,3 @@ class VcrInputs:
     def detections_journal(self) -> Path:
         """Holds the detections until the split is complete."""
         return self.out / f".{self.split}.detections"
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from vlfast.vcr.task import VcrTask
 
+METHOD = "vcr"  # as manifests and checkpoints name it
+
 Subtask = Literal["answer", "rationale"]
 Resident = Literal["auto", "always", "never"]
 

@@ -22,9 +22,9 @@ from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, TASKS, NewTags, Question
+from vlfast.vcr.settings import METHOD
 from vlfast.vcr.words import NAMES, NO_NEW_TAGS, Item, question_items
 
-METHOD = "vcr"
 CHUNK = 256  # items embedded at a time, rounded up to whole images
 FINITE = "without NaN or values beyond float16 (65,504)"
 COLUMNS = (

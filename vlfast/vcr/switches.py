@@ -1,7 +1,6 @@
 """The sharding switches that change what a model sees, which must stay as they were in training."""
 
-from vlfast.errors import InputError
-from vlfast.vcr.inputs import flag
+from vlfast.errors import InputError, flag
 
 
 def require_switch(

@@ -22,8 +22,7 @@ from vlfast.vcr.evaluation import validation
 from vlfast.vcr.model_inputs import Inputs
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.scoring import score_items
-from vlfast.vcr.settings import VcrRecipe
-from vlfast.vcr.sharding import METHOD
+from vlfast.vcr.settings import METHOD, VcrRecipe
 from vlfast.vcr.splits import require_labels
 from vlfast.vcr.start import starting_checkpoint
 

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -63,6 +63,31 @@ class Dialogs:
     @property
     def scored_round_ids(self) -> NDArray[np.int32]:
         return self.round_id[self.scored]
+
+    def record(self, dialog: int, with_options: bool = True) -> dict[str, Any]:
+        """As a shard stores a dialog, and a report quotes it."""
+        start, end = self.starts[dialog : dialog + 2].tolist()
+        rounds: list[dict[str, Any]] = [
+            {
+                "round_id": round_id,
+                "question": self.questions[question],
+                "answer": self.answers[answer] if answer >= 0 else None,
+            }
+            for round_id, question, answer in zip(
+                self.round_id[start:end].tolist(),
+                self.question[start:end].tolist(),
+                self.answer[start:end].tolist(),
+                strict=True,
+            )
+        ]
+        for row in range(*self.scored.searchsorted([start, end])) if with_options else ():
+            options = [self.answers[option] for option in self.options[row].tolist()]
+            rounds[self.scored[row] - start]["options"] = options
+        return {
+            "image_id": self.image_ids.item(dialog),
+            "caption": self.captions[dialog],
+            "dialog": rounds,
+        }
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from vlfast.scores import (
     sample,
     softmax,
 )
-from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
+from vlfast.visdial.annotations import join_dense, read_dense, read_dialogs
 from vlfast.visdial.submission import read_ranks, write_ranks
 
 SMALL_MEMBERS = "relevance", "json"
@@ -97,7 +97,7 @@ class RoundScores(Scores):
         table: dict[str, Array] = {"gt_index": dialogs.gt_index, "dense": dense}
         table |= {"image_id": dialogs.scored_image_ids, "round_id": dialogs.scored_round_ids}
         owners = dialogs.scored_dialogs
-        scored = cls.of(scores, table, relevance, lambda item: _record(dialogs, owners[item]))
+        scored = cls.of(scores, table, relevance, lambda item: dialogs.record(owners[item]))
         return replace(scored, only_ranks=True)
 
     def ids(self) -> list[str]:
@@ -186,21 +186,3 @@ def sweep(first: RoundScores, second: RoundScores) -> list[dict[str, float]]:
         scores = ends[weight] if weight in ends else mix([(one, 1 - weight), (two, weight)])
         rows.append({"weight": weight} | round_metrics(scores, *labels))
     return rows
-
-
-def _record(dialogs: Dialogs, number: int) -> dict[str, Any]:
-    """A dialog whose answers are all known."""
-    start, end = dialogs.starts[number : number + 2]
-    turns = [
-        {
-            "round_id": dialogs.round_id.item(at),
-            "question": dialogs.questions[dialogs.question[at]],
-            "answer": dialogs.answers[dialogs.answer[at]],
-        }
-        for at in range(start, end)
-    ]
-    for row in range(*dialogs.scored.searchsorted([start, end])):
-        options = [dialogs.answers[option] for option in dialogs.options[row].tolist()]
-        turns[dialogs.scored[row] - start]["options"] = options
-    image_id, caption = dialogs.image_ids.item(number), dialogs.captions[number]
-    return {"image_id": image_id, "caption": caption, "dialog": turns}

@@ -19,9 +19,9 @@ from vlfast.data.writer import write_split
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
 from vlfast.visdial.options import build_options
+from vlfast.visdial.settings import METHOD
 from vlfast.vision.flags import RegionFlags
 
-METHOD = "visdial"
 CHUNK = 16384  # rounds whose options are measured at a time
 # The text of a dialog's options is over half of its sample, and only reports read it. Dense dialogs
 # keep it, and so do this many: the first in the order that reports draw their examples in.
@@ -71,7 +71,7 @@ def shard_visdial(
         with progress(f"Sharding {split}", len(image_ids), "dialogs", kept) as advance:
             for sample, image in enumerate(images, kept):
                 arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
-                record = text.record(sample, sample in quoted)
+                record = complete.record(sample, sample in quoted)
                 writer.add(f"{image_ids[sample]:012d}", record, arrays | image)
                 advance()
 
@@ -115,31 +115,6 @@ class _Text:
             self.ids, self.offsets, np.concatenate(strings, None)
         )
         return {"tokens": tokens, "offsets": offsets}
-
-    def record(self, sample: int, with_options: bool) -> dict[str, Any]:
-        dialogs = self.dialogs
-        start, end = dialogs.starts[sample : sample + 2].tolist()
-        rounds: list[dict[str, Any]] = [
-            {
-                "round_id": round_id,
-                "question": dialogs.questions[question],
-                "answer": dialogs.answers[answer] if answer >= 0 else None,
-            }
-            for round_id, question, answer in zip(
-                dialogs.round_id[start:end].tolist(),
-                dialogs.question[start:end].tolist(),
-                dialogs.answer[start:end].tolist(),
-                strict=True,
-            )
-        ]
-        for row in range(*self.bounds[sample : sample + 2]) if with_options else ():
-            options = [dialogs.answers[option] for option in dialogs.options[row].tolist()]
-            rounds[dialogs.scored[row] - start]["options"] = options
-        return {
-            "image_id": dialogs.image_ids.item(sample),
-            "caption": dialogs.captions[sample],
-            "dialog": rounds,
-        }
 
     def items(self) -> dict[str, NDArray[Any]]:
         dialogs, scored = self.dialogs, self.dialogs.scored

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vlfast.data.sources import BOXES, DEFAULT_DETECTOR
 from vlfast.engine.settings import Precision
-from vlfast.errors import InputError
+from vlfast.errors import InputError, flag
 
 if TYPE_CHECKING:
     from vlfast.data.features import RegionSource
@@ -42,7 +42,7 @@ class RegionFlags:
             raise InputError("--feature-source describes --features. Give both or neither.")
         for name in "detector", "boxes", "shortest_edge", "devices", "precision":
             if not self.images and getattr(self, name) != getattr(RegionFlags, name):
-                raise InputError(f"--{name.replace('_', '-')} applies to --images. Give those too.")
+                raise InputError(f"{flag(name)} applies to --images. Give those too.")
         if self.boxes < 1:
             raise InputError("--boxes must be at least 1.")
         if self.shortest_edge is not None and self.shortest_edge < 32:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.files import listing, parse_image_id
+from vlfast.data.files import listing, parse_image_id, walk
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -74,13 +74,6 @@ def find_images(
 def _scan(folder: Path) -> Iterator[tuple[int, str]]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give --images folders of unpacked images.")
-    seen = set()  # links may lead in a circle
-    for parent, children, names in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())
-        children[:] = sorted(
-            name for name in children if name[0] != "." and Path(parent, name).resolve() not in seen
-        )
-        for name in sorted(names):
-            if name[0] != "." and name.lower().endswith(SUFFIXES):  # macOS leaves ._NAME.jpg
-                with suppress(InputError):
-                    yield parse_image_id(name.rpartition(".")[0]), f"{parent}{os.sep}{name}"
+    for path in walk(folder, SUFFIXES):
+        with suppress(InputError):
+            yield parse_image_id(path.rpartition(os.sep)[2].rpartition(".")[0]), path

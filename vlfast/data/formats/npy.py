@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from vlfast.data.files import parse_image_id
+from vlfast.data.files import parse_image_id, walk
 from vlfast.data.formats.reader import FIELDS, Reader, load_record, regions_of
 from vlfast.data.regions import Regions
 from vlfast.errors import InputError
@@ -29,7 +29,7 @@ class NumpyFiles(Reader[str]):
     """`path` is one such file, or a folder with them at any depth."""
 
     def scan(self) -> Iterator[tuple[int, str]]:
-        for file in _walk(self.path) if self.path.is_dir() else [str(self.path)]:
+        for file in walk(self.path, SUFFIXES) if self.path.is_dir() else [str(self.path)]:
             with suppress(InputError):  # NAME_info.npy, or a file that is no image's
                 yield parse_image_id(file.rpartition(os.sep)[2][:-4]), file
 
@@ -53,19 +53,6 @@ class NumpyFiles(Reader[str]):
         statuses = (os.stat(name) for place in places for name in _files(place))  # noqa: PTH116
         stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
         return os.fsencode(self.path.resolve()), np.array(stamps, np.int64)
-
-
-def _walk(folder: Path) -> Iterator[str]:
-    """As strings, since paths would take seconds to make for a whole data set."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = Path(parent).resolve()
-        # Hidden files include the ._NAME.npy that macOS leaves in archives.
-        folders[:] = [] if real in seen else sorted(n for n in folders if n[0] != ".")
-        if real not in seen:
-            files = (n for n in sorted(names) if n[0] != "." and n.lower().endswith(SUFFIXES))
-            yield from (parent + os.sep + name for name in files)
-        seen.add(real)
 
 
 def _files(place: str) -> list[str]:

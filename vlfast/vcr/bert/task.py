@@ -25,7 +25,7 @@ from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.bert.pairs import ADAPTED, pack_pairs
 from vlfast.vcr.bert.reader import PairReader
 from vlfast.vcr.bert.settings import BertRecipe
-from vlfast.vcr.sharding import METHOD
+from vlfast.vcr.settings import METHOD
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vlfast.data.features import Members
 from vlfast.engine.device import compute_dtype
 from vlfast.engine.loader import ahead, to_device
 from vlfast.vcr.cnn.config import MASK_SIZE, Size
@@ -17,8 +18,6 @@ from vlfast.vcr.cnn.weights import ResNet
 from vlfast.vcr.sharding import Images
 
 BATCH = {"cuda": 32, "cpu": 1}  # images; a CPU is quickest with what fits its cache
-
-Members = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vlfast.data import hub
 from vlfast.data.files import listing, read_json
 from vlfast.errors import InputError
 from vlfast.models.files import read_tensors, unlike
@@ -52,7 +53,7 @@ class ResNet:
 
 def load_resnet(name: str) -> ResNet:
     local = Path(name).exists()
-    path = Path(name) if local else _download(name)
+    path = Path(name) if local else hub.download(name, [WEIGHTS, "config.json"], EXPECTED)
     if path.is_dir():
         settings, path = path / "config.json", path / WEIGHTS
         if not path.is_file():
@@ -84,18 +85,3 @@ def infer_config(weights: dict[str, Tensor]) -> CnnConfig | None:
         return None
     depth = 101 if "backbone.6.22.conv1.weight" in weights else 50
     return CnnConfig(depth, len(stem), masks="mask_upsample.weight" in weights)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=[WEIGHTS, "config.json"]))
-    except Exception as error:  # the hub lets some of its HTTP library's errors through
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} is neither on disk nor to be had from the Hugging Face hub ({reason}). "
-            + EXPECTED
-        ) from None
