@@ -32,6 +32,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     tolerance = 1e-3 if bench.dtype == torch.float32 else 2**-7
     require_close("scores", got, expected, tolerance=tolerance)
 
+    first = bench.once(lambda: [ranker.rank(*question) for question in questions]) / count
     coming = itertools.cycle(questions)  # each with other lengths than the last
     seconds = bench.race({"ours": lambda: ranker.rank(*next(coming))})["ours"]
     yield Row(
@@ -44,6 +45,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         target_ratio=1.0 if bench.has_h100_targets else None,
         peer_measured=False,
         sizes=describe(ranker.model.config) | {"options": reader.options},
+        note=f"The first {count} questions took {1000 * first:.3g} ms each, with any captures.",
     )
 
 
