@@ -11,6 +11,7 @@ from benchmarks.options import parse_options
 from benchmarks.report import Row, print_table, write_chart, write_json
 
 from vlfast.console import run_command, say
+from vlfast.engine.launch import tune_allocator
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
 
@@ -18,6 +19,7 @@ from vlfast.ops.dispatch import kernels
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
     names = select(options.only)
+    tune_allocator()
     for path in options.json, options.chart:
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)

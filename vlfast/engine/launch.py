@@ -10,12 +10,19 @@ from vlfast.engine.settings import Runtime
 
 def run_on_ranks(module: str, runtime: Runtime, work: Callable[[], dict[str, float]]) -> None:
     """Does the work of `python -m module` and prints its metrics, once."""
+    tune_allocator()
     if _launched():
         _run_rank(runtime, work)
     elif runtime.gpus:
         _torchrun(module, runtime.gpus, runtime.device)
     else:
         print(format_metrics(work()))
+
+
+def tune_allocator() -> None:
+    """Lets passes of many sizes share a GPU's memory. Call it before torch first uses the GPU."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def writes() -> bool:

@@ -94,7 +94,7 @@ def visdial_fast() -> VisDialRecipe:
         region_mask_rate=0.15,
         batch_size=40,
         epochs=3,
-        lr=5e-5,
+        lr=1e-4,
         warmup=0.1,
     )
 
