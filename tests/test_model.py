@@ -134,7 +134,8 @@ def test_a_second_stream_suits_any_text_depth():
         ({"num_attention_heads": 5}, "multiple of"),
         ({"t_biattention_id": [6, 13, 8, 9, 10, 11]}, "ascend"),
         ({"t_biattention_id": [6]}, "same length"),
-        ({"intermediate_size": "wide"}, "whole number"),
+        ({"intermediate_size": "wide"}, "`int`.*intermediate_size"),
+        ({"intermediate_size": 0}, "whole number"),
     ],
 )
 def test_bad_configs(change, message):
