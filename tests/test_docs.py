@@ -25,7 +25,7 @@ import tyro
 from doc_pages import PAGES, ROOT, anchors, code, commands, links, spans
 from streaming_helpers import serve
 
-from vlfast import train
+from vlfast import metrics, train
 from vlfast.recipes import RECIPES
 from vlfast.vcr.settings import VcrRecipe
 
@@ -279,8 +279,8 @@ def test_named_flags_exist(tools, monkeypatch, capsys):
 
 
 def test_named_recipes_exist(tools):
-    # Bench cases, and the runs in a page's tables, have names of the same form.
-    names = [*RECIPES, *pkgutil.resolve_name("benchmarks.cases.CASES")]
+    # Bench cases, metrics, and the runs in a page's tables have names of the same form.
+    names = [*RECIPES, *vars(metrics), *pkgutil.resolve_name("benchmarks.cases.CASES")]
     runs = named(r"runs/(\w+)", blocks=True)
     found = named(
         r"(?:^|--recipe )((?:visdial|tabvcr|r2c|r2cpp|vcr)_[a-z_]+\*?|\w+_pretrain)(?: |$)"
