@@ -36,14 +36,10 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     seconds = bench.once(evaluate)
     entries = len(json.loads((folder / "out" / "ranks.json").read_text()))
     require(entries == ROUNDS * size.evaluated_dialogs, f"ranks.json has {entries} rounds.")
-    yield Row(
+    yield bench.budget_row(
         name,
-        bench.device.type,
         "s",
         seconds,
-        "the budget",
         BUDGET_SECONDS,
-        target_ratio=1.0 if bench.has_h100_targets else None,
-        peer_measured=False,
         sizes=describe(world.fit(size.model)) | {"dialogs": size.evaluated_dialogs},
     )

@@ -167,6 +167,29 @@ class Bench:
             note=self.op_note,
         )
 
+    def budget_row(
+        self,
+        name: str,
+        unit: str,
+        time: float,
+        budget: float,
+        sizes: dict[str, int],
+        note: str = "",
+    ) -> Row:
+        """A time that has no peer, but a budget on an H100."""
+        return Row(
+            name,
+            self.device.type,
+            unit,
+            time,
+            "the budget",
+            budget,
+            target_ratio=1.0 if self.has_h100_targets else None,
+            peer_measured=False,
+            sizes=sizes,
+            note=note,
+        )
+
     def randn(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)
 

@@ -35,15 +35,11 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     first = bench.once(lambda: [ranker.rank(*question) for question in questions]) / count
     coming = itertools.cycle(questions)  # each with other lengths than the last
     seconds = bench.race({"ours": lambda: ranker.rank(*next(coming))})["ours"]
-    yield Row(
+    yield bench.budget_row(
         name,
-        bench.device.type,
         "ms",
         1000 * seconds,
-        "the budget",
         BUDGET_MS,
-        target_ratio=1.0 if bench.has_h100_targets else None,
-        peer_measured=False,
         sizes=describe(ranker.model.config) | {"options": reader.options},
         note=f"The first {count} questions took {1000 * first:.3g} ms each, with any captures.",
     )

@@ -44,14 +44,10 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     require("\n" in logged(), f"training ended before its first step:\n{messages.read_text()}")
     loss = json.loads(logged())["loss"]
     require(0 < loss < math.inf, f"the first loss is {loss}.")
-    yield Row(
+    yield bench.budget_row(
         name,
-        bench.device.type,
         "s",
         seconds,
-        "the budget",
         BUDGET_SECONDS,
-        target_ratio=1.0 if bench.has_h100_targets else None,
-        peer_measured=False,
         sizes=describe(bench.world.fit(bench.size.model)) | {"rounds": rounds},
     )

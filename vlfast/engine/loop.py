@@ -48,9 +48,8 @@ class Trainer(Generic[B]):
         metrics: dict[str, float] = {}
         mirrors = settings.tensorboard and ranks.first()
         with (
-            on_signal(
-                SIGNALS, self._stop
-            ),  # outside a stretch of steps, all is saved or being saved
+            # Outside a stretch of steps, all is saved or being saved.
+            on_signal(SIGNALS, self._stop),
             self._finishing_saves(),
             self.run.mirrored(self.step) if mirrors else nullcontext(),
             progress("train", max(stop, self.step), "steps", self.step) as advance,
