@@ -27,10 +27,12 @@ __device__ __forceinline__ void drop(float (&values)[8], const Dropout& dropout,
 template <int kChunks>
 __global__ void __launch_bounds__(kThreads)
     forward_kernel(const bf16* __restrict__ x, const bf16* __restrict__ bias,
-                   const bf16* __restrict__ residual, Norm norm, Dropout dropout) {
-  const int width = norm.width;
+                   const bf16* __restrict__ residual, const float* __restrict__ gain,
+                   const float* __restrict__ shift, bf16* __restrict__ out,
+                   bf16* __restrict__ normalised, float* __restrict__ inverse_std, int64_t rows,
+                   int width, float eps, Dropout dropout) {
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-  if (row >= norm.rows) return;
+  if (row >= rows) return;
   const int64_t start = row * width;
 
   float total[kChunks][8], skipped[kChunks][8];
@@ -55,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < 8; ++i) total[c][i] += skipped[c][i];
   }
-  norm.store(total, row);
+  store_normed(total, gain, shift, out, normalised, inverse_std, row, start, width, eps);
 }
 
 // Each warp strides over the rows and keeps its column sums in registers. The block then adds its
@@ -142,8 +144,9 @@ void forward(Address x, Address bias, Address residual, Address gain, Address sh
       &forward_kernel<1>, &forward_kernel<2>, &forward_kernel<3>, &forward_kernel<4>};
   const auto kernel = kernels.at(ceil_div(width, kChunkWidth) - 1);
   launch("add_norm", kernel, warp_a_row(rows, stream), pointer<const bf16>(x),
-         pointer<const bf16>(bias), pointer<const bf16>(residual),
-         Norm(gain, shift, out, normalised, inverse_std, rows, width, eps), Dropout(seed, rate));
+         pointer<const bf16>(bias), pointer<const bf16>(residual), pointer<const float>(gain),
+         pointer<const float>(shift), pointer<bf16>(out), pointer<bf16>(normalised),
+         pointer<float>(inverse_std), rows, width, eps, Dropout(seed, rate));
 }
 
 void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,

@@ -36,67 +36,49 @@ __device__ __forceinline__ void load8_floats(const float* source, float (&values
   }
 }
 
-// LayerNorm's parameters, and where its results go.
-struct Norm {
-  const float *gain, *shift;
-  bf16 *out, *normalised;
-  float* inverse_std;
-  int64_t rows;
-  int width;
-  float eps;
-
-  Norm(Address gain, Address shift, Address out, Address normalised, Address inverse_std,
-       int64_t rows, int width, float eps)
-      : gain(pointer<const float>(gain)),
-        shift(pointer<const float>(shift)),
-        out(pointer<bf16>(out)),
-        normalised(pointer<bf16>(normalised)),
-        inverse_std(pointer<float>(inverse_std)),
-        rows(rows),
-        width(width),
-        eps(eps) {}
-
-  template <int kChunks>
-  __device__ __forceinline__ void store(float (&total)[kChunks][8], int64_t row) const {
-    const int64_t start = row * width;
-    // The variance is taken about the mean: E[t^2] - mean^2 would cancel in a row far from zero.
-    float sum = 0, squares = 0;
+// Writes LayerNorm of the row that starts at `start`. `normalised` may be null.
+template <int kChunks>
+__device__ __forceinline__ void store_normed(float (&total)[kChunks][8], const float* gain,
+                                             const float* shift, bf16* out, bf16* normalised,
+                                             float* inverse_std, int64_t row, int64_t start,
+                                             int width, float eps) {
+  // The variance is taken about the mean: E[t^2] - mean^2 would cancel in a row far from zero.
+  float sum = 0, squares = 0;
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const Chunk chunk(c, width);
+  for (int c = 0; c < kChunks; ++c) {
+    const Chunk chunk(c, width);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (chunk.real) sum += total[c][i];
-      }
-    }
-    const float mean = warp_sum(sum) / width;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const Chunk chunk(c, width);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        total[c][i] -= mean;
-        if (chunk.real) squares += total[c][i] * total[c][i];
-      }
-    }
-    const float scale = rsqrtf(warp_sum(squares) / width + eps);
-
-    if (normalised && threadIdx.x % kWarpSize == 0) inverse_std[row] = scale;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const Chunk chunk(c, width);
-      float gains[8], result[8];
-      load8_floats(gain + chunk.column, gains);
-      load8_floats(shift + chunk.column, result);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        total[c][i] *= scale;
-        result[i] += total[c][i] * gains[i];
-      }
-      if (chunk.real) store8(out + start + chunk.column, result);
-      if (chunk.real && normalised) store8(normalised + start + chunk.column, total[c]);
+    for (int i = 0; i < 8; ++i) {
+      if (chunk.real) sum += total[c][i];
     }
   }
-};
+  const float mean = warp_sum(sum) / width;
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const Chunk chunk(c, width);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      total[c][i] -= mean;
+      if (chunk.real) squares += total[c][i] * total[c][i];
+    }
+  }
+  const float scale = rsqrtf(warp_sum(squares) / width + eps);
+
+  if (normalised && threadIdx.x % kWarpSize == 0) inverse_std[row] = scale;
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const Chunk chunk(c, width);
+    float gains[8], result[8];
+    load8_floats(gain + chunk.column, gains);
+    load8_floats(shift + chunk.column, result);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      total[c][i] *= scale;
+      result[i] += total[c][i] * gains[i];
+    }
+    if (chunk.real) store8(out + start + chunk.column, result);
+    if (chunk.real && normalised) store8(normalised + start + chunk.column, total[c]);
+  }
+}
 
 }  // namespace vlfast::add_norm

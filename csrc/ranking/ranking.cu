@@ -13,8 +13,8 @@ __device__ __forceinline__ int64_t warp_index() {
   return int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
 }
 
-// Given `counts`, it adds one to counts[rank] in place of writing the true option's rank.
-template <class T>
+// A tally checks the labels, and adds one to counts[rank] in place of writing the rank.
+template <class T, bool kTally = false>
 __global__ void __launch_bounds__(kThreads)
     ranks_kernel(Address scores, int64_t rounds, int options, const int64_t* truth, int32_t* ranks,
                  double* counts) {
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = threadIdx.x % kWarpSize;
   const T* row = reinterpret_cast<const T*>(scores) + round * options;
   const int64_t wanted = truth ? truth[round] : 0;
-  const bool inside = 0 <= wanted && wanted < options;
+  const bool inside = !kTally || (0 <= wanted && wanted < options);
   const int option = inside ? static_cast<int>(wanted) : 0;
   int nans = 0, before = 0;
   for (int i = lane; i < options; i += kWarpSize) {
@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(kThreads)
   if (truth) {
     before = warp_sum(before);
     const int rank = spoilt ? kNoRank : before + 1;
-    if (lane == 0 && counts) atomicAdd(counts + rank, 1.);  // whole numbers, so in any order
-    if (lane == 0 && !counts) ranks[round] = rank;
+    if (lane == 0 && kTally) atomicAdd(counts + rank, 1.);  // whole numbers, so in any order
+    if (lane == 0 && !kTally) ranks[round] = rank;
     return;
   }
   for (int i = lane; i < options; i += kWarpSize) {
@@ -43,27 +43,29 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// With `rounds` a dialog, rows[d] is a round of dialog d, from 1. Bad labels give NaN.
-template <class T, class R>
+// In a tally, rows[d] is one of dialog d's `rounds`, from 1, and bad labels give NaN.
+template <class T, class R, bool kTally = false>
 __global__ void __launch_bounds__(kThreads)
-    ndcg_kernel(Address scores, int64_t dense, int options, const int64_t* rows, int rounds,
-                const R* relevance, double* result) {
+    ndcg_kernel(Address scores, int64_t dense, int options, const int64_t* rows, const R* relevance,
+                double* result, int rounds) {
   const int64_t d = warp_index();
   if (d >= dense) return;
   const int lane = threadIdx.x % kWarpSize;
-  const R* gains = relevance + d * options;
-  int count = 0, faults = rounds && (rows[d] < 1 || rows[d] > rounds);
-  for (int i = lane; i < options; i += kWarpSize) {
-    count += gains[i] > 0;
-    faults += !(gains[i] >= 0 && gains[i] < INFINITY);
-  }
-  if (__any_sync(kAllLanes, faults)) {
-    if (lane == 0) result[d] = NAN;
-    return;
-  }
-  count = warp_sum(count);
-  const int64_t round = rounds ? d * rounds + rows[d] - 1 : rows[d];
+  const int64_t round = kTally ? d * rounds + rows[d] - 1 : rows[d];
   const T* row = reinterpret_cast<const T*>(scores) + round * options;
+  const R* gains = relevance + d * options;
+  if constexpr (kTally) {
+    int faults = rows[d] < 1 || rows[d] > rounds;
+    for (int i = lane; i < options; i += kWarpSize)
+      faults += !(gains[i] >= 0 && gains[i] < INFINITY);
+    if (__any_sync(kAllLanes, faults)) {
+      if (lane == 0) result[d] = NAN;
+      return;
+    }
+  }
+  int count = 0;
+  for (int i = lane; i < options; i += kWarpSize) count += gains[i] > 0;
+  count = warp_sum(count);
 
   double actual = 0, ideal = 0;
   for (int i = lane; i < options; i += kWarpSize) {
@@ -92,18 +94,18 @@ void ranks_cuda(Address scores, bool wide, int64_t rounds, int options, Address 
 void ndcg_cuda(Address scores, bool wide, int64_t dense, int options, Address rows,
                Address relevance, Address result, Stream stream) {
   launch("ndcg", wide ? &ndcg_kernel<double, double> : &ndcg_kernel<float, double>,
-         warp_each(dense, stream), scores, dense, options, pointer<const int64_t>(rows), 0,
-         pointer<const double>(relevance), pointer<double>(result));
+         warp_each(dense, stream), scores, dense, options, pointer<const int64_t>(rows),
+         pointer<const double>(relevance), pointer<double>(result), 0);
 }
 
 void tally_cuda(Address scores, int64_t dialogs, int rounds, int options, Address truth,
                 Address round_ids, Address relevance, Address result, Stream stream) {
   double* counts = pointer<double>(result);
-  launch("ranks", &ranks_kernel<float>, warp_each(dialogs * rounds, stream), scores,
+  launch("ranks", &ranks_kernel<float, true>, warp_each(dialogs * rounds, stream), scores,
          dialogs * rounds, options, pointer<const int64_t>(truth), pointer<int32_t>(0), counts);
-  launch("ndcg", &ndcg_kernel<float, float>, warp_each(relevance ? dialogs : 0, stream), scores,
-         dialogs, options, pointer<const int64_t>(round_ids), rounds,
-         pointer<const float>(relevance), counts + options + 1);
+  launch("ndcg", &ndcg_kernel<float, float, true>, warp_each(relevance ? dialogs : 0, stream),
+         scores, dialogs, options, pointer<const int64_t>(round_ids),
+         pointer<const float>(relevance), counts + options + 1, rounds);
 }
 
 }  // namespace vlfast::ranking
