@@ -66,7 +66,7 @@ BEFORE = {
     "distributed": SHARD_VISDIAL,
     "experiments": SHARD_VISDIAL,
     "export": SHARD_VISDIAL + TRAIN_VISDIAL,
-    "performance": SHARD_TEXT,
+    "results": SHARD_TEXT,
     "streaming": SHARD_VISDIAL,
     "training": SHARD_VISDIAL,
     "vcr_data": ADAPT_BERT,

@@ -21,7 +21,7 @@ Kernels = Literal["auto", "fused", "stock"]
 
 # What "auto" switches on. A name joins once its tests have passed on a GPU.
 PASSED_ON_GPU = frozenset(
-    {"adam", "add_norm", "attention", "linear", "lstm", "ranking"}
+    {"adam", "add_norm", "attention", "embed", "linear", "lstm", "pooler", "ranking", "tally"}
     | {"bucket_events", "graphs", "prefetch", "streams"}
 )
 

@@ -22,7 +22,7 @@ from vlfast.models.checkpoint import Checkpoint, load_any
 from vlfast.models.inputs import TextInputs
 from vlfast.models.model import Model
 from vlfast.models.provenance import require_embeddings
-from vlfast.models.splitting import row_budget
+from vlfast.models.splitting import MOST_ROWS, row_budget
 from vlfast.vcr.bert.pairs import ADAPTED, PairFormat, pack_pairs
 from vlfast.vcr.sharding import Pair
 
@@ -65,7 +65,8 @@ class Embedder:
         with torch.random.fork_rng(devices=[]):  # absent heads are drawn, and never read
             model.load(loaded.weights)
         self._model = model.eval().requires_grad_(False).compute_in(dtype).to(self.device)
-        self.max_rows = row_budget(model, dtype, training=False)
+        # Short passes, so that building and copying out one overlap the next.
+        self.max_rows = min(row_budget(model, dtype, training=False), MOST_ROWS[self.device.type])
 
     def embed(self, pairs: Sequence[Pair]) -> list[tuple[Embeddings, Embeddings]]:
         """The query's and the response's embeddings, for each pair.
