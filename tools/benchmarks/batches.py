@@ -28,7 +28,7 @@ from vlfast.visdial.scoring import ScoringBatch
 from vlfast.visdial.task import VisDialTask
 
 THREADS, BUSY = 4, 0.95
-SCORED_ROUNDS = {"score_joint": 3, "score_shared": 45}  # about what fills a pass on a GPU
+SCORED_ROUNDS = {"score_joint": 3, "score_shared": 45}  # about what fills a GPU's first pass
 NOTE = "The peer's figure is calculated from the H100 target, not measured."
 
 

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.arrays import Indices
 from vlfast.console import progress
 from vlfast.data.address import Address, Location, locate
 from vlfast.data.download import fetch_json
@@ -26,7 +27,6 @@ from vlfast.errors import InputError
 from vlfast.ops.dispatch import extension
 
 T = TypeVar("T")
-Indices = NDArray[np.integer]
 
 SWEEP_SAMPLES = 128
 OPEN_FILES = 192  # per split; VisDial train with features has about 150 shards
@@ -189,7 +189,7 @@ class Split:
             held = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout)
         self._held |= {name: (held[name][0], self.rows(name).cumsum()) for name in members}
 
-    def sweep(self, samples: NDArray[np.integer], title: str) -> Iterator[list[int]]:
+    def sweep(self, samples: Indices, title: str) -> Iterator[list[int]]:
         """Ascending samples in small groups, to be read in turn, with a progress bar."""
         firsts = np.flatnonzero(np.diff(self.sample_shards[samples])) + 1
         groups = np.split(
@@ -201,7 +201,7 @@ class Split:
                 advance(len(group))
 
     def scan(
-        self, batches: Generator[T, None, None], samples: Iterable[NDArray[np.integer]]
+        self, batches: Generator[T, None, None], samples: Iterable[Indices]
     ) -> Generator[T, None, None]:
         """Fetches ahead of batches that go from shard to shard, given each one's samples."""
         if not self._remote:
