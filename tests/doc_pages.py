@@ -13,10 +13,16 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 # With no PATH, every program reaches the handler, which prints its words and runs nothing.
+# The programs of a pipeline print at once, and bash flushes at each newline, so a program's words
+# are one line: \x1f parts them, and \x1e stands for a newline within one.
 RECORDER = r"""
 exec 3>&1 >/dev/null
 PATH=/nonexistent
-command_not_found_handle() { printf '%s\0' "$@" $'\n' >&3; }
+command_not_found_handle() {
+    local IFS=$'\x1f'
+    local line="$*"
+    printf '%s\n' "${line//$'\n'/$'\x1e'}" >&3
+}
 .() { command_not_found_handle source "$@"; }
 source() { . "$@"; }
 """
@@ -62,4 +68,5 @@ def commands(script):
     """The words of each program that the script would start, loops and variables expanded."""
     shell = [shutil.which("bash"), "--norc", "-euc", RECORDER + script]
     output = subprocess.check_output(shell, env=SLURM, stdin=subprocess.DEVNULL, text=True)
-    return [shlex.join(line.split("\0")) for line in output.split("\0\n\0") if line]
+    lines = [line.replace("\x1e", "\n") for line in output.split("\n") if line]
+    return [shlex.join(line.split("\x1f")) for line in lines]

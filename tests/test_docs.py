@@ -13,6 +13,7 @@ import re
 import shlex
 import sys
 import tomllib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -242,6 +243,11 @@ def test_the_page_runs(page, small, tmp_path, monkeypatch, request):
 def test_an_untested_or_wrong_command_fails(language, text, monkeypatch):
     with pytest.raises((pytest.fail.Exception, AssertionError, SystemExit, ModuleNotFoundError)):
         Reader(monkeypatch, "", {}).follow(language, text)
+
+
+def test_the_programs_of_a_pipeline_are_told_apart():
+    found = commands("for _ in {1..300}; do one 'two\nlines' '' | other -n 1; done")
+    assert Counter(found) == {"one 'two\nlines' ''": 300, "other -n 1": 300}
 
 
 def test_links_resolve():
