@@ -3,16 +3,15 @@
 import importlib
 import multiprocessing
 import os
-import socket
 import sys
 import time
 from contextlib import contextmanager
 
 import torch
-from torch.distributed import TCPStore
 
 from vlfast.console import run_command
 from vlfast.engine import ranks
+from vlfast.engine.launch import loopback_store
 
 PATIENCE = 120  # seconds before a process counts as hung
 
@@ -24,18 +23,10 @@ CONTEXT.set_forkserver_preload(
 )
 
 
-def loopback_store(host_name, port, *arguments, is_master=False, **options):
-    """torch's own would listen on every interface."""
-    if is_master:
-        listener = socket.create_server(("127.0.0.1", port))
-        port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
-    return TCPStore("127.0.0.1", port, *arguments, is_master=is_master, **options)
-
-
 @contextmanager
 def started(count, folder, work, *arguments):
     """Ranks that call `work`, or with a count of None one plain process."""
-    store = loopback_store("", 0, is_master=True, wait_for_workers=False)
+    store = loopback_store()
     processes = []
     for rank in range(count or 1):
         names = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import helpers
 import numpy as np
 import processes
+import psutil
 import pytest
 import torch
 import vcr_helpers
@@ -323,18 +324,24 @@ def test_a_live_runs_folder_is_refused_on_every_rank(flags, tmp_path):
     assert all("Another run is using" in output for output in outputs)
 
 
-def keep_torchrun_on_loopback():
-    patch("torch.distributed.TCPStore", processes.loopback_store).start()
-    backend = "torch.distributed.elastic.rendezvous.c10d_rendezvous_backend"
-    patch(f"{backend}.TCPStore", processes.loopback_store).start()
+def name_a_clusters_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
 
 
-def test_gpus_calls_torchrun_which_passes_on_sigterm(tmp_path):
+def listening_addresses(process):
+    """Of the process and all that it started."""
+    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+    sockets = [one for member in family for one in member.net_connections("tcp")]
+    return {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
+
+
+def test_gpus_calls_torchrun_which_stays_on_loopback_and_passes_on_sigterm(tmp_path):
     out = tmp_path / "run"
     arguments = "--recipe", "visdial_fast", "--gpus", 2, "--device", "cpu", "--out", out, *ENDLESS
-    with started(None, tmp_path, command, "train", arguments, keep_torchrun_on_loopback) as group:
+    with started(None, tmp_path, command, "train", arguments, name_a_clusters_interface) as group:
         try:
             wait_for(out / "log.jsonl", group)
+            assert listening_addresses(group[0]) == {"127.0.0.1"}
         finally:
             group[0].terminate()
             (status,), (output,) = ended(group, tmp_path)

@@ -1,11 +1,15 @@
 """Runs a command on its ranks. `--gpus N` is a shorthand for torchrun on one node."""
 
 import os
+import socket
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from vlfast.console import format_metrics
 from vlfast.engine.settings import Runtime
+
+LOOPBACK = "127.0.0.1"
 
 
 def run_on_ranks(module: str, runtime: Runtime, work: Callable[[], dict[str, float]]) -> None:
@@ -30,6 +34,20 @@ def writes() -> bool:
     return not _launched() or os.environ["RANK"] == "0"
 
 
+def loopback_store() -> Any:
+    """A rendezvous on a free port. torch's own would serve anyone who can reach the machine.
+
+    While it lives, a store that this process opens on its port shares it.
+    """
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
 def _launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
@@ -52,7 +70,15 @@ def _torchrun(module: str, count: int, device: str | None) -> None:
 
     if device != "cpu":
         require_gpus(count)
-    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
+    # A cluster's own choice of interface is for jobs that span nodes.
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
+    store = loopback_store()
+    options = (
+        f"--master-addr={LOOPBACK}",
+        f"--master-port={store.port}",
+        f"--nproc-per-node={count}",
+    )
     try:
         run(parse_args([*options, "-m", module, *sys.argv[1:]]))
     except SignalException as stop:
