@@ -265,7 +265,7 @@ def test_ranking_a_path_needs_the_same_detector(case, tiny, tmp_path):
     with pytest.raises(InputError, match=r"first has other weights.*detector="):
         Ranker.from_checkpoint(model, device="cpu").rank(*arguments)
     shutil.rmtree(first)
-    with pytest.raises(InputError, match=r"(?s)Cannot load the detector.*detector="):
+    with pytest.raises(InputError, match=r"(?s)first is not a folder.*detector="):
         Ranker.from_checkpoint(model, device="cpu").rank(*arguments)
     assert (
         Ranker.from_checkpoint(model, device="cpu", detector=case.detector).rank(*arguments)

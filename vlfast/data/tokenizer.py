@@ -47,9 +47,8 @@ class Tokenizer:
     def load(cls, name_or_dir: str | Path) -> "Tokenizer":
         """From a model on the Hugging Face hub, or a folder with tokenizer.json or vocab.txt."""
         name = str(name_or_dir)
-        if not (folder := Path(name)).is_dir():
-            remedy = "Or give a folder that holds tokenizer.json or vocab.txt."
-            folder = hub.download(name, ["tokenizer.json", "vocab.txt", *SETTINGS_FILES], remedy)
+        remedy = "Or give a folder that holds tokenizer.json or vocab.txt."
+        folder = hub.model_folder(name, ["tokenizer.json", "vocab.txt", *SETTINGS_FILES], remedy)
         settings: dict[str, Any] = {}
         for file in SETTINGS_FILES:
             if (folder / file).is_file():

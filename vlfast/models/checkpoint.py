@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from vlfast.data import hub
 from vlfast.data.files import read_json
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
@@ -125,31 +126,19 @@ def load_any(name: str, flag: str) -> Checkpoint:
 def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
     """A BERT-architecture model from the hub or a folder, with whichever heads it has."""
     from transformers import AutoConfig
-    from transformers.utils import cached_file
 
+    remedy = f"Give {flag} a hub name or, when offline, a folder written by save_pretrained."
+    folder = hub.model_folder(name, [CONFIG], remedy)
     try:
-        config = EncoderConfig.from_json(AutoConfig.from_pretrained(name).to_dict(), name)
+        config = EncoderConfig.from_json(AutoConfig.from_pretrained(folder).to_dict(), name)
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the text encoder {name!r}. Give {flag} a hub name or, when "
-            f"offline, a folder written by save_pretrained.\n{error}"
-        ) from None
-
-    def weight_files() -> list[str]:
-        for file in "model.safetensors", "pytorch_model.bin":
-            if whole := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-                return [whole]
-            index = f"{file}.index.json"
-            if found := cached_file(name, index, _raise_exceptions_for_missing_entries=False):
-                parts = set(read_json(Path(found))["weight_map"].values())
-                return [cached_file(name, part) for part in sorted(parts)]
-        raise InputError(f"{name} has neither model.safetensors nor pytorch_model.bin.")
+        raise InputError(f"Cannot load the text encoder {name!r}. {remedy}\n{error}") from None
 
     state: dict[str, Tensor] = {}
-    for file in weight_files():
-        state |= plain_keys(read_tensors(Path(file)))
+    for file in hub.weight_files(name, remedy):
+        state |= plain_keys(read_tensors(file))
     if TOKEN_TYPES in state:
         state[TOKEN_TYPES] = state[TOKEN_TYPES][:2]
     return Checkpoint(name, config, import_weights(state, config, name), tokenizer_loader(name))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from vlfast.data import hub
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -20,32 +21,32 @@ def load_network(name: str) -> tuple[Any, Any]:
     """The float32 model on the CPU, and its image processor."""
     import transformers
     from safetensors import SafetensorError
-    from transformers.utils import IMAGE_PROCESSOR_NAME, cached_file
+    from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
+    remedy = "Name a hub model or, when offline, a folder written by save_pretrained."
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or it lists DETR's unused batch counters
     try:
         with needs_extra("vision", f"The detector {name}"):
-            config = transformers.AutoConfig.from_pretrained(name)
+            folder = hub.model_folder(name, [CONFIG_NAME, IMAGE_PROCESSOR_NAME], remedy)
+            config = transformers.AutoConfig.from_pretrained(folder)
             if config.model_type not in FAMILIES:
                 raise InputError(
                     f"{name} is a {config.model_type} model. Give --detector one of the types "
                     f"{', '.join(FAMILIES)}."
                 )
+            hub.weight_files(name, remedy)
             model, report = transformers.AutoModelForObjectDetection.from_pretrained(
-                name, config=config, dtype=torch.float32, output_loading_info=True
+                folder, config=config, dtype=torch.float32, output_loading_info=True
             )
-            if cached_file(name, IMAGE_PROCESSOR_NAME, _raise_exceptions_for_missing_entries=False):
-                processor = transformers.AutoImageProcessor.from_pretrained(name)
+            if (folder / IMAGE_PROCESSOR_NAME).is_file():
+                processor = transformers.AutoImageProcessor.from_pretrained(folder)
             else:
                 processor = transformers.DetrImageProcessor()  # whose defaults the families share
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the detector {name!r}. Name a hub model or, when offline, a folder "
-            f"written by save_pretrained.\n{error}"
-        ) from None
+        raise InputError(f"Cannot load the detector {name!r}. {remedy}\n{error}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):

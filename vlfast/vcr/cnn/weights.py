@@ -52,10 +52,9 @@ class ResNet:
 
 
 def load_resnet(name: str) -> ResNet:
-    local = Path(name).exists()
-    path = Path(name) if local else hub.download(name, [WEIGHTS, "config.json"], EXPECTED)
-    if path.is_dir():
-        settings, path = path / "config.json", path / WEIGHTS
+    if not (path := Path(name)).is_file():
+        folder = hub.model_folder(name, [WEIGHTS, "config.json"], EXPECTED)
+        settings, path = folder / "config.json", folder / WEIGHTS
         if not path.is_file():
             raise InputError(f"{name} has no {WEIGHTS}. {EXPECTED}")
         # Some of timm's variants have the plain ResNet's tensors, and compute something else.
@@ -76,7 +75,7 @@ def load_resnet(name: str) -> ResNet:
         raise InputError(
             f"{name} differs from ResNet-{config.depth} in {listing(wrong, 3)}. {EXPECTED}"
         )
-    return ResNet(config, weights, None if local else name)
+    return ResNet(config, weights, None if Path(name).exists() else name)
 
 
 def infer_config(weights: dict[str, Tensor]) -> CnnConfig | None:
