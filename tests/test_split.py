@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from data_files import small_tokenizer
 
-from vlfast.data import reader, writer
+from vlfast.data import reader, tar, writer
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
@@ -83,6 +84,28 @@ def test_stock_webdataset_reads_the_shards(data):
         assert json.loads(sample["json"]) == {"text": "é" * number}
         for name, expected in arrays(number).items():
             np.testing.assert_array_equal(np.load(io.BytesIO(sample[f"{name}.npy"])), expected)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stock_webdataset_writes_the_same_bytes(seed):
+    import webdataset
+
+    random = np.random.default_rng(seed)
+    # With its header, 8704 bytes leave just the two closing blocks of a record.
+    sizes = random.choice([0, 1, 511, 512, 513, 8704, 8705, 300_001], random.integers(1, 5))
+    ours, theirs = b"", io.BytesIO()
+    with webdataset.TarWriter(theirs, encoder=False, mtime=0) as stock:
+        stock.tarstream.format = tarfile.USTAR_FORMAT
+        for size in sizes.tolist():
+            key, content = "z" * random.choice([1, 12, 96]), random.bytes(size)
+            stock.write({"__key__": key, "npy": content})
+            ours += tar.header(f"{key}.npy", size) + content + tar.padding(size)
+    assert ours + tar.ending(len(ours)) == theirs.getvalue()
+
+
+def test_a_name_too_long_for_its_header_is_refused():
+    with pytest.raises(ValueError, match="over 100 characters"):
+        tar.header("z" * 101, 0)
 
 
 def test_fingerprint_follows_content_not_paths(data, tmp_path):

@@ -9,17 +9,12 @@ import io
 import os
 import re
 import shutil
-import sys
-import tarfile
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import filelock
@@ -29,6 +24,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
+from vlfast.data import tar
 from vlfast.data.journal import Job, Partial, PerSample, Receipt, digests
 from vlfast.data.manifest import (
     FORMAT_VERSION,
@@ -61,9 +57,9 @@ class _HashedFile:
     def tell(self) -> int:
         return self._size
 
-    def write(self, content: bytes) -> None:
-        self._block.append(content)
-        self._size += len(content)
+    def write(self, *parts: bytes) -> None:
+        self._block += parts
+        self._size += sum(map(len, parts))
         if self._size - self._stored >= BLOCK_BYTES:
             self._hand_over()
 
@@ -101,18 +97,11 @@ def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-@functools.cache
-def _tar_writer() -> Any:
-    """webdataset's, imported under another package name: its own `__init__` imports torch."""
-    package = sys.modules["_webdataset"] = ModuleType("_webdataset")
-    package.__path__ = find_spec("webdataset").submodule_search_locations  # type: ignore[union-attr, assignment]
-
-    class TarWriter(import_module("_webdataset.writer").TarWriter):  # type: ignore[misc]
-        @staticmethod
-        def tarmode(*_: object) -> str:
-            return "w"  # the default, "w|", copies what is left of a member for every 10 KB
-
-    return TarWriter
+def _write_member(file: _HashedFile, name: str, *parts: bytes) -> int:
+    """Returns the offset of the content in the shard."""
+    start, size = file.tell() + tar.BLOCK, sum(map(len, parts))
+    file.write(tar.header(name, size), *parts, tar.padding(size))
+    return start
 
 
 class SplitWriter:
@@ -123,7 +112,6 @@ class SplitWriter:
         self._inputs = inputs
         self._begun = self._resumable = False
         self._file: _HashedFile | None = None
-        self._tar: Any = None
         self._shards: list[Shard] = []
         self._members: dict[str, Member] | None = None
         self._shard_samples = 0
@@ -178,18 +166,17 @@ class SplitWriter:
         elif members != self._members:
             raise ValueError(f"sample {key} has {members}, but earlier ones have {self._members}")
         self._between_samples = False
-        if self._file is None:
-            self._open_shard()
+        file = self._file or self._open_shard()
 
         text = msgspec.json.encode(record)
-        self._spans["json"].extend((self._write(key, "json", text), len(text)))
+        self._spans["json"].extend((_write_member(file, f"{key}.json", text), len(text)))
         for name, values in arrays.items():
             header = _npy_header(members[name].dtype, values.shape)
-            start = self._write(key, f"{name}.npy", header + values.tobytes())
+            start = _write_member(file, f"{key}.{name}.npy", header, values.tobytes())
             self._spans[name].extend((start + len(header), len(values)))
         self._shard_samples += 1
         self._between_samples = True
-        if self._tar.tarstream.offset >= SHARD_BYTES:
+        if file.tell() >= SHARD_BYTES:
             self._close_shard()
 
     def finish(
@@ -284,23 +271,15 @@ class SplitWriter:
             file.write(content)
             return file.finish()
 
-    def _write(self, key: str, extension: str, content: bytes) -> int:
-        """Returns the offset of the content in the shard."""
-        start = self._tar.tarstream.offset + tarfile.BLOCKSIZE
-        self._tar.write({"__key__": key, extension: content})
-        return start
-
-    def _open_shard(self, begun: bytes = b"") -> None:
+    def _open_shard(self, begun: bytes = b"") -> _HashedFile:
         self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
         self._file.write(begun)
-        self._tar = _tar_writer()(self._file, encoder=False, mtime=0)
-        self._tar.tarstream.copybufsize = BLOCK_BYTES
-        self._tar.tarstream.format = tarfile.USTAR_FORMAT  # whose headers are always one block
+        return self._file
 
     def _close_shard(self) -> None:
         if self._file is not None:
             self._between_samples = False
-            self._tar.close()
+            self._file.write(tar.ending(self._file.tell()))
             self._shards.append(self._store_shard(self._file, ended=True))
 
     def _store_shard(self, file: _HashedFile, ended: bool) -> Shard:
