@@ -175,7 +175,9 @@ def metrics(library: str, options: int, folder: Folder) -> Job:
 def _checkpoint(path: Path, data: Path, tokenizer: Path, size: str) -> None:
     path.mkdir()
     world = World.open(data, "train", str(tokenizer), path)
-    world.checkpoint(MINIMAL if size == "minimal" else EncoderConfig()).rename(path / "best")
+    world.checkpoint(EncoderConfig() if size == "base" else MINIMAL, size == "shared").rename(
+        path / "best"
+    )
 
 
 def _model(folder: Folder, size: str) -> Path:
@@ -187,6 +189,20 @@ def export(folder: Folder) -> Job:
     model, out = _model(folder, "base"), folder.fresh()
     arguments = _command("export", checkpoint=model, out=out)
     return Job(arguments, "`torch.save`", call("convert", model, out), out)
+
+
+def ranker(folder: Folder) -> Job:
+    data, model = folder.text_shards(), _model(folder, "shared")
+    flags = {"checkpoint": model, "data": data, "split": "train", "out": folder.fresh()}
+    arguments = call("rank", model, folder.sized(files.dialogs))
+    return Job(arguments, "`evaluate`", _command("evaluate", device="cpu", **flags))
+
+
+def shard_vcr_bert(folder: Folder) -> Job:
+    flags = {"annotations": folder.sized(files.vcr_questions), "bert": _model(folder, "minimal")}
+    out = folder.fresh()
+    arguments = _command("shard", "vcr", split="train", out=out, device="cpu", **flags)
+    return Job(arguments, "copying", call("copy", out / "train"), out / "train")
 
 
 def epoch(folder: Folder) -> Job:
@@ -249,6 +265,7 @@ CASES: dict[str, tuple[Callable[[Folder], Job], int | None]] = {
     "shard_vqa": (shard_vqa, 658_111),
     "shard_vcr_narrow": (partial(shard_vcr, False), VCR_TRAIN),
     "shard_vcr_released": (partial(shard_vcr, True), 2000),
+    "shard_vcr_bert": (shard_vcr_bert, VCR_TRAIN // 10),
     "verify": (verify, TRAIN),
     "inspect": (inspect, TRAIN),
     "evaluate_ranks": (evaluate_ranks, VAL),
@@ -258,6 +275,7 @@ CASES: dict[str, tuple[Callable[[Folder], Job], int | None]] = {
     "metrics_numpy": (partial(metrics, "numpy", 100), TRAIN),
     "metrics_torch": (partial(metrics, "torch", 100), TRAIN),
     "metrics_many_options": (partial(metrics, "numpy", 5000), VAL),
+    "ranker": (ranker, VAL),
     "export": (export, None),
     "start_visdial": (partial(start_visdial, False), TRAIN),
     "resume_visdial": (partial(start_visdial, True), TRAIN),

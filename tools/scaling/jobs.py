@@ -105,6 +105,21 @@ def detect(folder: str) -> None:
             model(**processor(Image.open(path), return_tensors="pt"))
 
 
+def rank(checkpoint: str, dialogs: str) -> None:
+    """Asks a `Ranker` every question of the file, one at a time."""
+    from vlfast.visdial import Ranker
+
+    ranker = Ranker.from_checkpoint(checkpoint, device="cpu")
+    data = json.loads(Path(dialogs).read_bytes())["data"]
+    for dialog in data["dialogs"]:
+        history: list[tuple[str, str]] = []
+        for turn in dialog["dialog"]:
+            question = data["questions"][turn["question"]]
+            options = [data["answers"][index] for index in turn["answer_options"]]
+            ranker.rank(dialog["caption"], history, question, options)
+            history.append((question, data["answers"][turn["answer"]]))
+
+
 def epoch(data: str, init: str) -> None:
     """Builds every batch of an epoch of `visdial_text`, with no model behind them."""
     from collections import deque

@@ -126,7 +126,8 @@ class Ranker:
                 "regions must be an image's path, a vlfast.visdial.Regions, or (features, boxes)."
             )
         scores = self._score(one, *(regions or (None, None)))
-        return [Ranked(options[i], scores[i].item()) for i in option_ranks(scores).argsort()]
+        values, order = scores.tolist(), option_ranks(scores).argsort().tolist()
+        return [Ranked(options[i], values[i]) for i in order]
 
     def score_tokens(
         self,
