@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import processes
 import pytest
@@ -300,3 +302,11 @@ def test_a_missing_file_or_name_is_refused():
         parse_recipe(["--recipe", "absent.py:mine"])
     with pytest.raises(InputError, match="functions: listwise"):
         parse_recipe(["--recipe", str(EXAMPLES / "listwise.py")])
+
+
+def test_a_class_typed_at_a_prompt_is_refused(flags, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
+    name, recipe = parse_recipe(flags("visdial_base", tmp_path / "run"))
+    typed = type("Typed", (type(recipe),), {"__module__": "__main__"})
+    with pytest.raises(InputError, match="Typed is in no file"):
+        train(name, typed(**vars(recipe)))

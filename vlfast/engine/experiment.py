@@ -36,7 +36,12 @@ class Experiment:
         kind = type(recipe)
         if kind is _packaged(recipe):
             return None
-        path = Path(inspect.getfile(kind))
+        path = Path(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+        if not path.is_file():
+            raise InputError(
+                f"The class {kind.__name__} is in no file, so a checkpoint could not record it. "
+                "Move it from the notebook or prompt to a FILE.py, and import it from there."
+            )
         names = [field.name for field in fields(recipe) if field.name not in recipe.may_change]
         settings = msgspec.to_builtins({n: getattr(recipe, n) for n in names}, enc_hook=str)
         changer = next(base for base in kind.__mro__ if "change_model" in vars(base))
