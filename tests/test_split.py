@@ -2,6 +2,7 @@ import dataclasses
 import errno
 import hashlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -208,6 +209,23 @@ def test_a_shard_cut_while_open(data):
     os.truncate(split.folder / "shard-000000.tar", 100)
     with pytest.raises(InputError, match="ends within sample 0"):
         split.read(0, "features")
+
+
+@pytest.mark.parametrize("files", [1, 3, 64])
+def test_a_batch_equals_many_reads(data, files, monkeypatch):
+    monkeypatch.setattr(reader, "GATHERED_FILES", files)
+    split, random = Split(data, "train"), np.random.default_rng(files)
+    for size, member in itertools.product([0, 1, 50], ["features", "tokens"]):
+        samples = random.integers(SAMPLES, size=size)
+        starts = random.integers(split.rows(member)[samples] + 1)
+        counts = random.integers(split.rows(member)[samples] - starts + 1)
+        wholes, parts = (split.read_each(samples, member, *span) for span in [(), (starts, counts)])
+        for sample, start, count, whole, part in zip(
+            samples, starts, counts, wholes, parts, strict=True
+        ):
+            expected = arrays(sample)[member]
+            np.testing.assert_array_equal(whole, expected, strict=True)
+            np.testing.assert_array_equal(part, expected[start:][:count], strict=True)
 
 
 def test_gathering_equals_many_reads(data):

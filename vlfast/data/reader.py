@@ -1,6 +1,7 @@
 """Reads any member of any sample with one system call, from any thread."""
 
 import functools
+import itertools
 import math
 import mmap
 import os
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 SWEEP_SAMPLES = 128
 OPEN_FILES = 192  # per split; VisDial train with features has about 150 shards
+GATHERED_FILES = 64  # that one thread may keep open besides
 
 
 class _ShardFile:
@@ -150,8 +152,32 @@ class Split:
                 with self._remote.shard(shard) as cached:
                     read(np.flatnonzero(which == number), cached.fileno())
         else:
-            files = [self._open(shard) for shard in shards.tolist()]
-            read(np.arange(len(spans)), np.array([file.descriptor for file in files])[which])
+            for first in range(0, len(shards), GATHERED_FILES):
+                files = [self._open(shard) for shard in shards[first:][:GATHERED_FILES].tolist()]
+                chosen = np.flatnonzero(which // GATHERED_FILES == first // GATHERED_FILES)
+                read(chosen, np.array([file.descriptor for file in files])[which[chosen] - first])
+
+    def read_each(
+        self,
+        samples: Indices,
+        member: str,
+        starts: Indices | int = 0,
+        counts: Indices | None = None,
+    ) -> list[NDArray[Any]]:
+        """What `read` gives for each sample, for a batch.
+
+        Each `read` hands the GIL to another thread, which makes several threads slower than one.
+        """
+        starts = np.broadcast_to(starts, len(samples))
+        counts = self.rows(member)[samples] - starts if counts is None else counts
+        if member in self._held:
+            spans = zip(samples.tolist(), starts.tolist(), counts.tolist(), strict=True)
+            return [self.read(sample, member, start, count) for sample, start, count in spans]
+        dtype, row_shape = self._layouts[member]
+        bounds = [0, *counts.cumsum().tolist()]
+        rows = np.empty((bounds[-1], *row_shape), dtype)
+        self.gather(member, samples, starts, counts, rows)
+        return [rows[first:end] for first, end in itertools.pairwise(bounds)]
 
     def rows(self, member: str) -> NDArray[np.int64]:
         """How many rows of `member` each sample has."""

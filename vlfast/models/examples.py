@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.arrays import Indices
+from vlfast.data.reader import Split
+
 
 def epoch_key(seed: int, epoch: int) -> int:
     """XORed with an item's number, it is the key of that item's random choices in this epoch."""
@@ -19,6 +22,15 @@ class Image:
     features: NDArray[np.floating]  # [rows, width]
     boxes: NDArray[np.floating]  # [rows, 5]
     classes: NDArray[np.floating] | None = None  # [rows, classes]
+
+
+def read_images(split: Split, samples: Indices, most_rows: int, classes: bool) -> list[Image]:
+    """A sample that comes twice gives the same object."""
+    distinct, which = np.unique(samples, return_inverse=True)
+    counts = np.minimum(split.rows("boxes")[distinct], most_rows)
+    members = ("features", "boxes", "classes")[: 2 + classes]
+    images = list(map(Image, *(split.read_each(distinct, name, 0, counts) for name in members)))
+    return [images[at] for at in which.tolist()]
 
 
 @dataclass(frozen=True)

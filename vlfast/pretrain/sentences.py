@@ -11,7 +11,7 @@ from vlfast.data.reader import Split
 from vlfast.engine import ranks
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
-from vlfast.models.examples import Example, Image, Piece
+from vlfast.models.examples import Example, Piece, read_images
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.ops.dispatch import extension
@@ -64,15 +64,14 @@ class SentenceReader:
     ) -> Chunk:
         """The items' images, each with its own sentence or with one of `sentences`."""
         table, sentences = self.table, items if sentences is None else sentences
-        samples = table["sample"][items].tolist()
         classes = bool(masking and masking.region_rate)
-        images = {sample: self._image(sample, classes) for sample in set(samples)}
-        spans = (table[name][sentences].tolist() for name in ("sample", "start", "length"))
+        images = read_images(self.split, table["sample"][items], self._regions, classes)
+        owners, starts, lengths = (table[name][sentences] for name in ("sample", "start", "length"))
+        texts = self.split.read_each(owners, "tokens", starts, np.minimum(lengths, self._words))
         pieces = []
-        for item, sample, owner, start, length in zip(items.tolist(), samples, *spans, strict=True):
-            words = self.split.read(owner, "tokens", start, min(length, self._words)).tolist()
-            tokens = [self.tokenizer.cls, *words, self.tokenizer.sep][: self._length]
-            example = Example(extension.Round.sentence(tokens, key ^ item), images[sample])
+        for item, words, image in zip(items.tolist(), texts, images, strict=True):
+            tokens = [self.tokenizer.cls, *words.tolist(), self.tokenizer.sep][: self._length]
+            example = Example(extension.Round.sentence(tokens, key ^ item), image)
             pieces.append(Piece(example, 0, 1))
         return pack(pieces, False, masking, bucketed)
 
@@ -82,8 +81,3 @@ class SentenceReader:
                 f"The model scored NaN on {self.split.folder}. Its weights are damaged; use "
                 "another checkpoint."
             )
-
-    def _image(self, sample: int, classes: bool) -> Image:
-        count = min(self.split.rows("boxes").item(sample), self._regions)
-        members = ("features", "boxes", "classes")[: 2 + classes]
-        return Image(*(self.split.read(sample, member, 0, count) for member in members))

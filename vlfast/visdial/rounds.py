@@ -1,5 +1,6 @@
 """Reads rounds from shards: each one's context, options and image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
-from vlfast.models.examples import Example, Image, epoch_key
+from vlfast.models.examples import Example, Image, epoch_key, read_images
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.settings import InputSettings, LongDialogs
 
@@ -87,21 +88,19 @@ class RoundReader:
         self, items: Indices, sampling: Sampling | None = None, epoch: int = 0
     ) -> list[Example]:
         """Without `sampling`, every distinct option in file order."""
-        names = "sample", "round", "first_option", "gt_index"
-        samples, *columns = (self.table[name][items].tolist() for name in names)
-        dialogs = {sample: self._dialog(sample) for sample in set(samples)}
+        samples = self.table["sample"][items]
+        columns = (self.table[n][items].tolist() for n in ("round", "first_option", "gt_index"))
         first_key = epoch_key(sampling.seed, epoch) if sampling else 0
         requests = [
-            (*dialogs[sample], position, first, self.options, answer, first_key ^ item)
-            for item, sample, position, first, answer in zip(
-                items.tolist(), samples, *columns, strict=True
+            (*dialog, position, first, self.options, answer, first_key ^ item)
+            for item, dialog, position, first, answer in zip(
+                items.tolist(), self._dialogs(samples), *columns, strict=True
             )
         ]
         rules = round_rules(self.inputs, self.config, self.tokenizer, sampling)
         rounds = extension.build_rounds(requests, **rules)
-        classes = bool(sampling and sampling.classes)
-        images = {sample: self._image(sample, classes) for sample in dialogs}
-        return [Example(one, images[sample]) for one, sample in zip(rounds, samples, strict=True)]
+        images = self._images(samples, bool(sampling and sampling.classes))
+        return list(map(Example, rounds, images))
 
     def read_corrupted(
         self, items: Indices, jumbled: bool, copies: int, seed: int, epoch: int
@@ -111,33 +110,33 @@ class RoundReader:
         samples = table["sample"][items]
         starts, ends = (table["sample"].searchsorted(samples, side) for side in ("left", "right"))
         requests = []
-        for item, sample, start, end in zip(items, samples.tolist(), starts, ends, strict=True):
+        for item, dialog, start, end in zip(
+            items, self._dialogs(samples), starts, ends, strict=True
+        ):
             columns = (table[n][start:end].tolist() for n in ("round", "first_option", "gt_index"))
             answered = [
                 (position, first, self.options, answer)
                 for position, first, answer in zip(*columns, strict=True)
                 if answer >= 0
             ]
-            requests.append((*self._dialog(sample), answered, first_key ^ int(item)))
+            requests.append((*dialog, answered, first_key ^ int(item)))
         rules = round_rules(self.inputs, self.config, self.tokenizer)
         del rules["sample"], rules["fit_answer"]
         rounds = extension.corrupt_dialogs(requests, jumbled, copies, **rules)
-        images = [self._image(sample, False) for sample in samples.tolist()]
+        images = self._images(samples, False)
         return [Example(one, images[number // copies]) for number, one in enumerate(rounds)]
 
     def relevance(self, items: Indices) -> NDArray[np.float32]:
         """[items, options] for dense rounds, in file order."""
-        rows = [self.split.read(sample, "relevance") for sample in self.table["sample"][items]]
+        rows = self.split.read_each(self.table["sample"][items], "relevance")
         return np.array(rows, np.float32).reshape(len(items), self.options)
 
-    def _dialog(self, sample: int) -> tuple[Indices, Indices]:
-        return self.split.read(sample, "tokens"), self.split.read(sample, "offsets")
+    def _dialogs(self, samples: Indices) -> list[tuple[Indices, Indices]]:
+        distinct, which = np.unique(samples, return_inverse=True)
+        tokens, offsets = (self.split.read_each(distinct, name) for name in ("tokens", "offsets"))
+        return [(tokens[at], offsets[at]) for at in which.tolist()]
 
-    def _image(self, sample: int, classes: bool) -> Image | None:
+    def _images(self, samples: Indices, classes: bool) -> Sequence[Image | None]:
         if not self.config.two_stream:
-            return None
-
-        def rows(member: str) -> NDArray[np.floating]:
-            return self.split.read(sample, member)[: self.inputs.max_regions]
-
-        return Image(rows("features"), rows("boxes"), rows("classes") if classes else None)
+            return [None] * len(samples)
+        return read_images(self.split, samples, self.inputs.max_regions, classes)
