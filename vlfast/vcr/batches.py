@@ -165,7 +165,7 @@ class ItemReader:
         return values.reshape(-1, 2, CHOICES).swapaxes(0, 1).reshape(self.config.texts, -1)
 
     def _read_all(self, member: str) -> tuple[NDArray[Any], Indices]:
-        parts = [self.split.read(sample, member) for sample in range(self.split.manifest.samples)]
+        parts = self.split.read_each(np.arange(self.split.manifest.samples), member)
         return np.concatenate(parts), starts(self.split.rows(member))
 
     def _gather(

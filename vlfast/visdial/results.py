@@ -80,7 +80,7 @@ class RoundScores(Scores):
         split.hold(*SMALL_MEMBERS)
         table = {name: column[items] for name, column in split.items["rounds"].items()}
         samples = table["sample"]
-        relevance = np.array([split.read(s, "relevance") for s in samples[table["dense"] > 0]])
+        relevance = np.array(split.read_each(samples[table["dense"] > 0], "relevance"))
         scored = cls.of(scores, table, relevance, lambda item: split.read_json(samples[item]))
         scored.text["built_options"] = split.manifest.details["built_options"]
         return scored

@@ -100,7 +100,7 @@ class RoundReader:
         rules = round_rules(self.inputs, self.config, self.tokenizer, sampling)
         rounds = extension.build_rounds(requests, **rules)
         images = self._images(samples, bool(sampling and sampling.classes))
-        return list(map(Example, rounds, images))
+        return [Example(one, image) for one, image in zip(rounds, images, strict=True)]
 
     def read_corrupted(
         self, items: Indices, jumbled: bool, copies: int, seed: int, epoch: int
