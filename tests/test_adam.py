@@ -6,6 +6,7 @@ import torch
 
 from vlfast.errors import InputError
 from vlfast.ops.adam import AdamStep, adam, adam_reference
+from vlfast.ops.dispatch import kernels
 
 STEP = AdamStep(number=3, rate=1e-2, decay=0.1)
 SIZES = [0, 1, 3, 4, 1023, 1024, 1025, 16_391]
@@ -107,6 +108,14 @@ def test_strided_buffers_take_the_plain_path():
     ours, theirs = buffers(20), buffers(20)
     adam(*(tensor[::2] for tensor in ours), flag(True), STEP)
     adam_reference(*(tensor[::2] for tensor in theirs), flag(True), STEP)
+    assert all(map(torch.equal, ours, theirs))
+
+
+def test_stock_selects_the_definition_on_a_cpu():
+    ours, theirs = buffers(1025), buffers(1025)
+    with kernels("stock"):
+        adam(*ours, flag(True), STEP)
+    adam_reference(*theirs, flag(True), STEP)
     assert all(map(torch.equal, ours, theirs))
 
 

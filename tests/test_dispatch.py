@@ -20,9 +20,27 @@ def said(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["auto", "fused", "stock"])
-def test_a_cpu_tensor_takes_the_stock_path(mode):
+def test_a_cpu_runs_the_kernels_that_it_has(mode):
     with kernels(mode):
-        assert not use_kernel("any", TENSOR, "an obstacle")
+        assert not use_kernel("graphs", TENSOR, "an obstacle")
+        assert not use_kernel("adam", TENSOR.to("meta"))
+        assert use_kernel("adam", TENSOR) == (mode != "stock")
+
+
+def test_an_obstacle_on_a_cpu_is_said_or_refused(monkeypatch):
+    monkeypatch.setattr(dispatch, "say_once", (notices := []).append)
+    assert not use_kernel("adam", TENSOR, "too wide")
+    assert "too wide" in notices[0]
+    with kernels("fused"), pytest.raises(InputError, match="too wide"):
+        use_kernel("adam", TENSOR, "too wide")
+
+
+def test_single_paths_are_switched_off_by_name(said):
+    with kernels("fused", without=("proven",)):
+        assert use_kernel("new", TENSOR) and not use_kernel("proven", TENSOR, "too wide")
+        with kernels("auto"):
+            assert not use_kernel("proven", TENSOR)
+    assert use_kernel("proven", TENSOR) and not said
 
 
 def test_auto_runs_only_proven_kernels_and_says_why_not(said):

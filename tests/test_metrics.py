@@ -140,6 +140,16 @@ def test_scores_that_no_kernel_takes_move_to_the_host(kernel_device):
         assert option_ranks(pair.bfloat16()).tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("options", [1, 7, 100])
+def test_stock_selects_the_definitions_on_a_cpu(options, monkeypatch):
+    rounds = random_rounds(options, np.float32)
+    metrics, ranks = round_metrics(*rounds), option_ranks(rounds[0])
+    monkeypatch.setattr(ranking.dispatch, "extension", None)
+    with kernels("stock"):
+        assert round_metrics(*rounds) == pytest.approx(metrics, rel=1e-12)
+        np.testing.assert_array_equal(option_ranks(rounds[0]), ranks)
+
+
 def test_threads_change_nothing(monkeypatch):
     rounds = random_rounds(100, np.float32, rounds=33_000)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

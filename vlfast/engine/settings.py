@@ -43,8 +43,8 @@ class Runtime:
     precision: Precision = "auto"
     """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU."""
     kernels: Kernels = "auto"
-    """On a GPU: auto uses the kernels that have passed their tests on one, fused uses all of them
-    and forbids the fallback, and stock uses none."""
+    """auto uses the CPU's kernels, or on a GPU those that have passed their tests on one. fused
+    uses all of them and forbids the fallback, and stock uses none."""
     max_rows: int | None = None
     """Token and region rows in one forward pass. By default, as many as suit the memory."""
     workers: int = 4

@@ -59,11 +59,14 @@ def adam(
     )
     addresses = [dispatch.address(buffer) for buffer in (*state, copy)]
     arguments = (*addresses, weights.numel(), step.coefficients)
-    obstacle = "a buffer is not 16-byte aligned" if any(at % 16 for at in addresses) else None
-    if fusable and dispatch.use_kernel("adam", weights, obstacle):
+    gpu = dispatch.on_gpu(weights)
+    misaligned = gpu and any(at % 16 for at in addresses)
+    obstacle = "a buffer is not 16-byte aligned" if misaligned else None
+    fused = fusable and dispatch.use_kernel("adam", weights, obstacle)
+    if fused and gpu:
         dispatch.launch("adam_cuda", weights, *arguments, healthy.data_ptr())
-    elif fusable and weights.is_cpu and healthy:
-        dispatch.extension.adam_cpu(*arguments, torch.get_num_threads())
+    elif fused and healthy:
+        dispatch.launch_cpu("adam_cpu", *arguments)
     else:
         adam_reference(weights, grad, mean, square, copy, healthy, step)
     torch.autograd.graph.increment_version(buffers)  # torch cannot see the extension's writes

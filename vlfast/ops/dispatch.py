@@ -1,10 +1,10 @@
-"""Chooses between an op's CUDA kernel and its plain PyTorch definition."""
+"""Chooses between an op's plain definition and its kernel for the device at hand."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,25 +19,37 @@ extension: Any = importlib.import_module("vlfast._C")
 
 Kernels = Literal["auto", "fused", "stock"]
 
-# What "auto" switches on. A name joins once its tests have passed on a GPU.
+# What "auto" switches on for a GPU. A name joins once its tests have passed on a GPU.
 PASSED_ON_GPU = frozenset(
     {"adam", "add_norm", "attention", "embed", "linear", "lstm", "pooler", "ranking", "tally"}
     | {"bucket_events", "graphs", "prefetch", "streams"}
 )
 
-# A global, not a context variable: autograd recomputes activations on threads of its own.
+# The ops that have a kernel for the CPU.
+ON_CPU = frozenset({"adam", "ranking"})
+
+# Globals, not context variables: autograd recomputes activations on threads of its own.
 _mode: Kernels = "auto"
+_without: frozenset[str] = frozenset()
 
 
 @contextmanager
-def kernels(mode: Kernels) -> Iterator[None]:
-    """Selects the GPU path. "fused" forbids the fallback, and "stock" always takes it."""
-    global _mode
-    before, _mode = _mode, mode
+def kernels(mode: Kernels, without: Collection[str] = ()) -> Iterator[None]:
+    """Selects the path. "fused" forbids the fallback, and "stock" always takes it.
+
+    The ops named in `without` take the stock path whatever the mode, in inner blocks too.
+    """
+    global _mode, _without
+    before = _mode, _without
+    _mode, _without = mode, _without.union([without] if isinstance(without, str) else without)
     try:
         yield
     finally:
-        _mode = before
+        _mode, _without = before
+
+
+def switched_off(op: str) -> bool:
+    return _mode == "stock" or op in _without
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -45,15 +57,20 @@ def on_gpu(tensor: Tensor) -> bool:
 
 
 def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
-    """Whether `op` runs on its CUDA kernel. `obstacle` is the reason, if any, why it cannot."""
-    if _mode == "stock" or not on_gpu(tensor):
+    """Whether `op` runs on its kernel for the tensor's device.
+
+    `obstacle` is the reason, if any, why that kernel cannot take the input.
+    """
+    gpu = on_gpu(tensor)
+    if switched_off(op) or not (gpu or (tensor.is_cpu and op in ON_CPU)):
         return False
-    obstacle = _device_obstacle(tensor.device) or obstacle
+    if gpu:
+        obstacle = _device_obstacle(tensor.device) or obstacle
     if _mode == "fused":
         if obstacle:
             raise InputError(f"The {op} kernel cannot run: {obstacle}. Use --kernels auto.")
         return True
-    if op not in PASSED_ON_GPU:
+    if gpu and op not in PASSED_ON_GPU:
         obstacle = obstacle or "the fast one is untested on a GPU (--kernels fused runs it)"
     if obstacle:
         say_once(f"{op} uses the slower stock path: {obstacle}.")
@@ -63,6 +80,13 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> None:
     """Calls `kernel(*arguments, stream)` on the current stream of the tensor's device."""
     _enqueue(kernel, tensor.device, arguments)
+
+
+def launch_cpu(kernel: str, *arguments: Any) -> None:
+    """Calls `kernel(*arguments, threads)` with torch's number of threads."""
+    import torch
+
+    getattr(extension, kernel)(*arguments, torch.get_num_threads())
 
 
 def address(tensor: Tensor | None) -> int:

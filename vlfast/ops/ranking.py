@@ -1,13 +1,15 @@
 """Ranks and NDCG per round. `vlfast.metrics` checks the arguments and averages the results.
 
-Scores are contiguous [rounds, options] in float32 or float64: a numpy array for the C++ loops, or
-a tensor from `kernel_scores` for the CUDA kernels. Everything else is a numpy array.
+Scores are contiguous [rounds, options] in float32 or float64: a numpy array on the host, or a
+tensor from `kernel_scores` for the CUDA kernels. Everything else is a numpy array. The definitions
+sort in numpy, since metrics need no torch.
 """
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,30 +25,55 @@ if TYPE_CHECKING:
 
 def kernel_scores(scores: Any) -> Tensor | None:
     """A tensor as the kernels take it, or None if it is to be ranked on the host."""
-    if not scores.is_floating_point() or not dispatch.use_kernel("ranking", scores):
+    usable = scores.is_floating_point() and dispatch.on_gpu(scores)
+    if not (usable and dispatch.use_kernel("ranking", scores)):
         return None
     return (scores if scores.itemsize == 8 else scores.float()).detach().contiguous()
 
 
 def true_ranks(scores: Scores, truth: NDArray[np.int64]) -> NDArray[np.int32]:
     """The rank of option `truth[r]` in each round r, from 1; 0 where the round holds a NaN."""
-    if isinstance(scores, np.ndarray):
-        return dispatch.extension.true_ranks(scores, truth, _threads())
-    return _launch("ranks_cuda", scores, [truth], truth.shape, "int32")
+    if not isinstance(scores, np.ndarray):
+        return _launch("ranks_cuda", scores, [truth], truth.shape, "int32")
+    if dispatch.switched_off("ranking"):
+        return ranks_reference(scores)[np.arange(len(truth)), truth]
+    return dispatch.extension.true_ranks(scores, truth, _threads())
 
 
 def option_ranks(scores: Scores) -> NDArray[np.int32]:
     """Every option's rank, from 1; a row of 0 where the round holds a NaN."""
-    if isinstance(scores, np.ndarray):
-        return dispatch.extension.option_ranks(scores, _threads())
-    return _launch("ranks_cuda", scores, [None], scores.shape, "int32")
+    if not isinstance(scores, np.ndarray):
+        return _launch("ranks_cuda", scores, [None], scores.shape, "int32")
+    if dispatch.switched_off("ranking"):
+        return ranks_reference(scores)
+    return dispatch.extension.option_ranks(scores, _threads())
 
 
 def ndcg(scores: Scores, rows: NDArray[np.int64], relevance: NDArray[Any]) -> NDArray[np.float64]:
     """The NDCG of `scores[rows[d]]` against `relevance[d]`; -1 where no option is relevant."""
-    if isinstance(scores, np.ndarray):
-        return dispatch.extension.ndcg(scores, rows, relevance, _threads())
-    return _launch("ndcg_cuda", scores, [rows, relevance.astype(np.float64)], rows.shape, "float64")
+    if not isinstance(scores, np.ndarray):
+        arrays = [rows, relevance.astype(np.float64)]
+        return _launch("ndcg_cuda", scores, arrays, rows.shape, "float64")
+    if dispatch.switched_off("ranking"):
+        return ndcg_reference(scores[rows], relevance)
+    return dispatch.extension.ndcg(scores, rows, relevance, _threads())
+
+
+def ranks_reference(scores: NDArray[Any]) -> NDArray[np.int32]:
+    ranks = np.argsort(-scores, kind="stable").argsort() + 1
+    return np.where(np.isnan(scores).any(1, keepdims=True), 0, ranks).astype(np.int32)
+
+
+def ndcg_reference(scores: NDArray[Any], relevance: NDArray[Any]) -> NDArray[np.float64]:
+    relevant = np.count_nonzero(relevance, axis=1)
+
+    def gain(order: NDArray[Any]) -> NDArray[np.float64]:
+        ranks = ranks_reference(order)
+        return (relevance * (ranks <= relevant[:, None]) / np.log2(ranks + 1.0)).sum(1)
+
+    return np.divide(
+        gain(scores), gain(relevance), out=np.full(len(scores), -1.0), where=relevant > 0
+    )
 
 
 def tally(
@@ -83,7 +110,7 @@ def tally(
 def _launch(
     kernel: str,
     scores: Tensor,
-    arrays: list[NDArray[Any] | None],
+    arrays: Sequence[NDArray[Any] | None],
     shape: tuple[int, ...],
     dtype: str,
 ) -> NDArray[Any]:
