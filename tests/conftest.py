@@ -1,6 +1,8 @@
 import os
 import shutil
+import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import joblib
 import pytest
@@ -19,6 +21,21 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(joblib.cpu_count() // workers, 1)))
         if config.option.dist == "load":
             config.option.dist = "worksteal"  # keeps a module's tests, and fixtures, together
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    """No test depends on what another drew, announced, or left in the process's settings."""
+    from vlfast.console import say_once
+
+    say_once.cache_clear()
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+        threads = torch.get_num_threads()
+    with patch.dict(os.environ), patch.object(sys, "path", list(sys.path)):
+        yield
+    if torch and torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

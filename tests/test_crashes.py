@@ -1,7 +1,6 @@
 """Runs that are killed, or whose saves fail, lose nothing."""
 
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ import threading
 import pytest
 import torch
 from helpers import read_log, recipe
+from processes import CONTEXT
 from safetensors.torch import load_file
 
 from vlfast.engine import run_folder
@@ -48,11 +48,8 @@ def train_until(run, moment):
 
 
 def test_kill_9_at_any_moment_changes_no_bit(shards, tiny, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vlfast.train", "vlfast.engine.loop", "vlfast.visdial.task"])
-
     def launch(out, moment=(False, 0)):
-        process = context.Process(
+        process = CONTEXT.Process(
             target=train_until, args=(settings(shards, tiny, out, 60), moment)
         )
         process.start()

@@ -122,14 +122,16 @@ def test_replays_draw_new_dropout_masks_and_follow_the_schedule(fused):
 @pytest.mark.parametrize("max_rows", [45, 10_000])
 def test_a_gradient_is_reported_once_and_whole(fused, max_rows):
     """As the all-reduce needs, also where the kernels add it in several parts."""
-    trainer = fused("visdial_fast", max_rows=max_rows, batch_size=1)
+    # The softmax alone gives match_head.bias no gradient, but for rounding.
+    trainer = fused("visdial_fast", max_rows=max_rows, batch_size=1, nsp_weight=1.0)
     optimizer, reported = trainer.optimizer, []
     sums = list(optimizer.gradients().values())
     optimizer.add_eagerly(lambda index: reported.append((index, sums[index].clone())))
     (part,) = to_device(trainer.batch(1), trainer.device).passes
     optimizer.accumulate(sum(trainer.task.losses(part.batch).values()))
     assert sorted(index for index, _ in reported) == list(range(len(sums)))
-    assert all(total.any() and torch.equal(total, sums[index]) for index, total in reported)
+    assert all(torch.equal(total, sums[index]) for index, total in reported)
+    assert min(total.abs().max() for total in sums) > 1e-5  # so an early report would differ
 
 
 def test_a_split_round_recomputes_under_the_same_masks(fused, monkeypatch):
