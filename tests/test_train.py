@@ -172,7 +172,7 @@ def test_flags_override_a_file_which_overrides_the_recipe(tmp_path):
     path.write_text(text, "utf-8-sig", newline="")
     _, recipe = parse_recipe(["--recipe", "visdial_base", "--config", str(path), "--lr", "1"])
     assert (recipe.lr, recipe.batch_size, recipe.data.name) == (1, 7, "données")
-    assert (recipe.steps, recipe.epochs, recipe.options, recipe.warmup) == (None, 2, None, 10_000)
+    assert (recipe.steps, recipe.epochs, recipe.options, recipe.warmup) == (None, 2, None, "5%")
 
     for text, message in ("batch_sise = 1", "Did you mean batch_size"), ('lr = "x"', "lr = 'x'"):
         path.write_text(text)

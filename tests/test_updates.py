@@ -53,7 +53,8 @@ def test_a_split_rounds_gradient_is_right_with_dropout(shards, tiny, attention):
 
 @pytest.mark.parametrize("max_rows", [10_000, 30])
 def test_the_dense_rate_counts_updates(shards, tiny, max_rows):
-    trainer = updates(recipe("visdial_dense", shards, tiny, max_rows=max_rows, weight_decay=0.0))
+    changes = {"steps": 2000, "max_rows": max_rows, "weight_decay": 0.0}
+    trainer = updates(recipe("visdial_dense", shards, tiny, **changes))
     assert trainer.rate(1e-4, 1000) == 1e-4
     before = trainer.optimizer.weights()["match_head.weight"].clone()
     trainer.apply(trainer.batch(1000))
@@ -66,7 +67,7 @@ def test_the_fast_schedule_spans_its_epochs(shards, tiny):
     trainer = updates(recipe("visdial_fast", shards, tiny, epochs=25))
     assert trainer.length == 100
     rates = [trainer.rate(1.0, step) for step in (1, 10, 55, 100)]
-    assert rates == pytest.approx([0.1, 1.0, 0.5, 0.0])
+    assert rates == pytest.approx([0.1, 1.0, 0.5, 0.5 / 90])
 
 
 @pytest.mark.parametrize("name", ["visdial_dense", "visdial_dense_nsp", "visdial_fast"])

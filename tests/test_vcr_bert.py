@@ -203,9 +203,9 @@ def test_the_schedule_is_the_published_one_and_fits_short_runs():
         return [vcr_bert().rate(1.0, step, length) for step in steps]
 
     assert 212_923 * 8 // vcr_bert().batch_size == 53_230
-    assert rates(53_230, 1_000, 10_000, 31_615, 53_230) == pytest.approx([0.1, 1, 0.5, 0])
-    assert rates(100, 10, 20, 60, 100) == pytest.approx([0.5, 1, 0.5, 0])
-    assert rates(10_000, 2_000) == [1]
+    assert rates(53_230, 1_000, 10_000, 31_615) == pytest.approx([0.1, 1, 0.5])
+    assert rates(106, 10, 20, 63) == pytest.approx([0.5, 1, 0.5])
+    assert replace(vcr_bert(), warmup=10_000).rate(1.0, 2_000, 10_000) == 1
 
 
 def test_full_shards_and_resuming_change_no_bit(data, init, tmp_path):

@@ -38,12 +38,14 @@ class Trainer(Generic[B]):
         """Trains to the end or to `max_steps`, and returns the metrics of the best checkpoint."""
         settings, length = self.settings, self.updates.length
         stop = length if settings.max_steps is None else min(length, settings.max_steps)
-        every = settings.validate_every or self.updates.order.steps_per_epoch
+        every = settings.validation_interval(length, self.updates.order.steps_per_epoch)
         resumes, validated = ranks.on_first(lambda: (self.run.resumes, self.run.validated))
         if resumes:
             say(f"Resuming {self.run.path} after step {self.step:,} of {length:,}.")
         elif stop == 0:
             self._save()
+        if self.step < stop:
+            _describe(settings, length, every)
 
         metrics: dict[str, float] = {}
         mirrors = settings.tensorboard and ranks.first()
@@ -153,6 +155,14 @@ class Trainer(Generic[B]):
                 self.run.record_validation(self.step, metrics)
                 say(f"step {self.step:,}: {format_metrics(metrics)}")
         return ranks.on_first(lambda: self.run.select(self.settings.merit))
+
+
+def _describe(settings: Training, length: int, every: int) -> None:
+    schedule = settings.schedule_for(length)
+    warmup = 0 if schedule.shape == "plateau" else math.ceil(schedule.warmup)
+    say(f"Updates: {length:,} in all, {warmup:,} of warm-up, {every:,} between validations.")
+    if warmup > length:
+        say("This --warmup outlasts the run, so the rate never reaches --lr.")
 
 
 def _arriving(batches: Iterator[Batch[B]], remote: bool) -> Iterator[Batch[B]]:

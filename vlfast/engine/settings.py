@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 import tyro
 
 from vlfast.data.address import CACHE_GIB, Location, locate
+from vlfast.engine.schedule import PERCENT, Schedule, Shape, updates_in
 from vlfast.errors import InputError, flag
 from vlfast.ops.dispatch import Kernels
 
@@ -29,7 +30,6 @@ Data = Annotated[
 ]
 HOOKS = "loss", "change_model"
 REMOTE_WINDOW = 16  # shards
-DROPS = 60, 80  # percent of the horizon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,13 +94,17 @@ class Training(Runtime):
 
     lr: float
     """The peak learning rate."""
-    schedule: Literal["linear", "drops", "plateau"] = "linear"
+    schedule: Shape = "linear"
     """linear warms up and decays. drops warms up, and divides the rate by 10 after 60% and 80% of
     the horizon. plateau halves the rate when validation stalls."""
-    warmup: float = 0.0
-    """Updates of linear warm-up or, if below 1, their share of the horizon."""
-    horizon: int | None = None
-    """The update at which linear decay reaches zero. By default, the run's length."""
+    warmup: float | str = 0.0
+    """Updates of linear warm-up, or a percentage of the run such as 5%. A number below 1 is a share
+    of the horizon."""
+    horizon: int | str | None = None
+    """The update that linear decay aims at, or a percentage of the run. None is the run's end."""
+    fit_schedule: bool = True
+    """Gives the update that ends the warm-up exactly --lr, gives none a rate of 0, and validates
+    often enough for --patience to act."""
     min_lr: float = 0.0
     """A floor under the rate, warm-up included. It never raises the rate above its peak."""
     weight_decay: float = 0.01
@@ -112,8 +116,8 @@ class Training(Runtime):
 
     select: str
     """The validation metric that chooses best/."""
-    validate_every: int | None = None
-    """Updates between validations. By default, an epoch."""
+    validate_every: int | str | None = None
+    """Updates between validations, or a percentage of the run. None is an epoch."""
     patience: int | None = None
     """Stops once the best validation is this many back."""
     save_minutes: float = 10.0
@@ -136,9 +140,17 @@ class Training(Runtime):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.locate_data(self.data)
-        require_range(self, 1, math.inf, "batch_size", "steps", "epochs", "horizon")
-        require_range(self, 1, math.inf, "validate_every", "shuffle_window", "patience")
-        require_range(self, 0, math.inf, "max_steps", "seed", "warmup", "save_minutes")
+        require_range(self, 1, math.inf, "batch_size", "steps", "epochs")
+        require_range(self, 1, math.inf, "shuffle_window", "patience")
+        require_range(self, 0, math.inf, "max_steps", "seed", "save_minutes")
+        for name, least in ("warmup", 0), ("horizon", 1), ("validate_every", 1):
+            if not isinstance(span := getattr(self, name), str):
+                require_range(self, least, math.inf, name)
+            elif not PERCENT.fullmatch(span):
+                raise InputError(
+                    f"{flag(name)} must be a number of updates, or a percentage of the run such "
+                    f"as 5%, not {span!r}."
+                )
         require_range(self, 0, math.inf, "lr", "min_lr", "weight_decay", "clip_norm")
         if (self.steps is None) == (self.epochs is None):
             raise InputError("Set either --steps or --epochs.")
@@ -168,17 +180,23 @@ class Training(Runtime):
 
     def rate(self, peak: float, step: int, length: int) -> float:
         """The learning rate of update `step`, counted from 1, in a run of `length` updates."""
-        if self.schedule == "plateau":  # whose cuts are already in `peak`
-            return peak
-        horizon = self.horizon or length
-        warmup = self.warmup if self.warmup >= 1 else self.warmup * horizon
-        if step < warmup:
-            share = step / warmup
-        elif self.schedule == "drops":
-            share = 0.1 ** sum(100 * step > percent * horizon for percent in DROPS)
-        else:
-            share = (horizon - step) / max(horizon - warmup, 1e-9)
-        return max(min(self.min_lr, peak), peak * share)
+        return self.schedule_for(length).rate(peak, step)
+
+    def schedule_for(self, length: int) -> Schedule:
+        horizon = updates_in(self.horizon or length, length)
+        if isinstance(warmup := self.warmup, str):
+            warmup = updates_in(warmup, min(length, horizon))
+        elif warmup < 1:
+            warmup *= horizon
+        return Schedule(self.schedule, warmup, horizon, self.min_lr, self.fit_schedule)
+
+    def validation_interval(self, length: int, epoch: int) -> int:
+        """The updates between validations, in a run and an epoch of these lengths."""
+        every = updates_in(self.validate_every or epoch, length)
+        if self.fit_schedule and self.patience and not isinstance(self.validate_every, int):
+            # The best validation, those that use up the patience, and one that is then saved.
+            return max(1, min(every, length // (self.patience + 2)))
+        return every
 
 
 def require_range(settings: object, low: float, high: float, *names: str) -> None:

@@ -15,7 +15,7 @@ def cc_pretrain() -> CcRecipe:
         epochs=10,
         shuffle_window=16,  # of some 3,300 shards, each a random draw; all could not stay open
         lr=1e-4,
-        warmup=0.1,
+        warmup="10%",
         adam="bert",
         clip_norm=1.0,
     )
@@ -29,7 +29,7 @@ def vqa_pretrain() -> VqaRecipe:
         epochs=20,
         lr=4e-5,
         schedule="drops",
-        warmup=0.1,
+        warmup="10%",
         adam="bert",
         clip_norm=1.0,
     )

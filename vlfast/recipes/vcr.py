@@ -108,7 +108,8 @@ def r2c_cnn_rationale() -> VcrRecipe:
 
 def vcr_bert() -> BertRecipe:
     """Adapts BERT to VCR, as for the released embeddings: 53,230 updates on the train split."""
-    return BertRecipe(batch_size=32, epochs=1, lr=5e-5, warmup=10_000, clip_norm=1.0)
+    warmup = "18.786%"  # 10,000 of those updates
+    return BertRecipe(batch_size=32, epochs=1, lr=5e-5, warmup=warmup, clip_norm=1.0)
 
 
 def _on_rationales(recipe: VcrRecipe) -> VcrRecipe:

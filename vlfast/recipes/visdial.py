@@ -31,10 +31,9 @@ def visdial_base() -> VisDialRecipe:
         batch_size=40,
         steps=200_000,
         lr=2e-5,
-        warmup=10_000,
-        horizon=200_000,
+        warmup="5%",  # 10,000 updates
         min_lr=1e-5,
-        validate_every=10_000,
+        validate_every="5%",
     )
 
 
@@ -72,9 +71,10 @@ def visdial_dense() -> VisDialRecipe:
         batch_size=10,
         epochs=10,
         lr=1e-4,
-        warmup=1_000,
-        horizon=20_000,
+        warmup="50%",  # 1,000 of the paper's 2,000 updates
+        horizon="1000%",  # 20,000
         min_lr=1e-5,
+        validate_every="10%",  # an epoch
         select="ndcg",
     )
 
@@ -95,7 +95,7 @@ def visdial_fast() -> VisDialRecipe:
         batch_size=40,
         epochs=3,
         lr=1e-4,
-        warmup=0.1,
+        warmup="10%",
     )
 
 

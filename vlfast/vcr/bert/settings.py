@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
+from vlfast.engine.schedule import Schedule
 from vlfast.engine.settings import require_range
 from vlfast.models.settings import EncoderRecipe
 
@@ -24,9 +25,9 @@ class BertRecipe(EncoderRecipe):
     """The share of a pair's pieces that are chosen for the masked-word loss."""
     most_masked: int = 20
     """The most pieces chosen in one pair."""
-    warmup: float = 0.0
-    """Updates of linear warm-up or, if below 1, their share of the horizon. A run that would end
-    within its warm-up warms up for its first fifth."""
+    warmup: float | str = 0.0
+    """Updates of linear warm-up, a percentage of the run or, if below 1, a share of the horizon. A
+    run that would end within its warm-up warms up for its first fifth."""
 
     select: Literal["q_a", "qa_r", "q_ar"] = "q_ar"
     """The validation metric that chooses best/."""
@@ -63,7 +64,8 @@ class BertRecipe(EncoderRecipe):
         data, untrained = write_demo(folder, self.seed)
         return replace(self, data=data, init=self.init or untrained)
 
-    def rate(self, peak: float, step: int, length: int) -> float:
-        if self.warmup >= (self.horizon or length):  # the rate would neither peak nor decay
-            return replace(self, warmup=SHORT_WARMUP).rate(peak, step, length)
-        return super().rate(peak, step, length)
+    def schedule_for(self, length: int) -> Schedule:
+        schedule = super().schedule_for(length)
+        if schedule.warmup >= schedule.horizon:  # the rate would neither peak nor decay
+            return replace(schedule, warmup=SHORT_WARMUP * schedule.horizon)
+        return schedule
