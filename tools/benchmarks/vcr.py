@@ -1,13 +1,11 @@
 """TAB-VCR's training and scoring, with the shards resident and streamed."""
 
-import copy
 import functools
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import vcr_stock
@@ -20,12 +18,15 @@ from vlfast.data.order import Order
 from vlfast.engine.loader import to_device
 from vlfast.engine.updates import Updates
 from vlfast.recipes import tabvcr_answer, tabvcr_rationale
+from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.model import TabVcr
 from vlfast.vcr.scoring import score_items
 from vlfast.vcr.settings import SIZES, Resident, VcrRecipe
 from vlfast.vcr.task import VcrTask
 
 MODES: dict[str, Resident] = {"": "always", "_streamed": "never"}
+PEER_BATCHES = 12  # in the peer's lap; on a GPU each is captured as a graph of its own
+NOTE = "The peer's batches are already on the device; ours come from the shards."
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
@@ -40,13 +41,13 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         precision=bench.options.precision,
         **{width: getattr(size.model, width) for width in SIZES},
     )
-    peer = Peer(replace(recipe, resident="never"))
+    peer = Peer(bench, replace(recipe, resident="never"), packed=bench.on_gpu)
     prepare = _training if "train" in name else _scoring
     works = {
         suffix: prepare(bench, replace(recipe, resident=mode), peer)
         for suffix, mode in MODES.items()
     }
-    seconds = bench.race(works | {"peer": peer.train if "train" in name else peer.score})
+    seconds = bench.race(works | {"peer": peer.training() if "train" in name else peer.scoring()})
     widths = {key: value for key, value in asdict(size.model).items() if type(value) is int}
     has_target = bench.on_gpu and bench.size.name == "full"
     for suffix in MODES:
@@ -55,57 +56,77 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             bench.device.type,
             "questions/s",
             size.questions / seconds[suffix],
-            vcr_stock.NAME,
-            size.questions / seconds["peer"],
+            peer.name,
+            peer.questions / seconds["peer"],
             target_value=VCR_TARGETS[name] if has_target and not suffix else None,
             sizes=widths | {"questions": size.questions, "batch": size.batch},
-            note=vcr_stock.NOTE,
+            note=NOTE,
         )
 
 
 class Peer:
-    """The first epoch's batches, padded, and a model with the weights that ours starts from."""
+    """The first epoch's batches, and a model with the weights that ours starts from."""
 
-    def __init__(self, recipe: VcrRecipe) -> None:
+    def __init__(self, bench: Bench, recipe: VcrRecipe, packed: bool) -> None:
         task = VcrTask(recipe)
         assert isinstance(task.model, TabVcr)
-        self._model, self._clip_norm = task.model, recipe.clip_norm or 0.0
+        self._bench, self._recipe, self._model = bench, recipe, task.model
+        layout = vcr_stock.Packed if packed else vcr_stock.Padded
+        precision = str(bench.dtype).removeprefix("torch.")
+        self.name = f"{'graphed cuDNN LSTM' if packed else 'padded nn.LSTM'}, {precision}"
         order = Order(task.item_shards, recipe.batch_size, recipe.seed)
         self.items = [order.batch(step)[1] for step in range(order.steps_per_epoch)]
-        self._batches = to_device(
-            [vcr_stock.pad(task.reader, items) for items in self.items], task.model.device
+        timed = self.items[:PEER_BATCHES]
+        self.questions = sum(map(len, timed))
+        self._batches: list[vcr_stock.Batch] = to_device(
+            [layout.read(task.reader, items, bench.dtype) for items in timed], bench.device
         )
-        self._optimizer = torch.optim.Adam(
-            task.model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True
+        self._reference = to_device(
+            vcr_stock.Padded.read(task.reader, timed[0], torch.float32), bench.device
         )
-        self.first = functools.cache(self._first)
+        self.references = functools.cache(self._references)
 
-    def train(self) -> None:
-        self._model.train()
-        for batch in self._batches:
-            F.cross_entropy(vcr_stock.logits(self._model, batch), batch.labels).backward()
-            torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._clip_norm)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+    def training(self) -> Work:
+        dtype = self._bench.dtype
+        gradient = self._first(self._batches[0], dtype, gradient=True)
+        require_close("the peer's gradient", gradient, *self.references(gradient=True))
+        trainer = vcr_stock.Trainer(self._model, dtype, self._recipe)
+        return self._bench.graphed([functools.partial(trainer.step, b) for b in self._batches])
 
-    @torch.no_grad()
-    def score(self) -> Tensor:
-        return torch.cat([vcr_stock.logits(self._model.eval(), b) for b in self._batches]).cpu()
+    def scoring(self) -> Work:
+        model = vcr_stock.copy_in(self._model, self._bench.dtype).eval()
+        scores = torch.zeros(self.questions, CHOICES, device=self._bench.device)
 
-    def _first(self, dtype: torch.dtype, gradient: bool) -> Tensor:
-        """The first batch's scores, or its gradient in training without dropout."""
-        model, batch = copy.deepcopy(self._model).compute_in(dtype), self._batches[0]
-        model.encoder.lstm.flatten_parameters()
+        @torch.no_grad()
+        def score(batch: vcr_stock.Batch, out: Tensor) -> None:
+            out.copy_(vcr_stock.logits(model, batch))
+
+        parts = scores.split([len(batch.labels) for batch in self._batches])
+        fill = self._bench.graphed(
+            [functools.partial(score, *each) for each in zip(self._batches, parts, strict=True)]
+        )
+
+        def lap() -> Tensor:
+            fill()
+            return scores.cpu()
+
+        scores.zero_()  # what the warm-up wrote
+        require_scores(lap()[: len(parts[0])], *self.references(gradient=False))
+        return lap
+
+    def _first(self, batch: vcr_stock.Batch, dtype: torch.dtype, gradient: bool) -> Tensor:
+        """The batch's scores, or its gradient in training without dropout."""
+        model = vcr_stock.copy_in(self._model, dtype).train(gradient)
         model.object_dropout = model.encoder.dropout = 0.0
-        scores = vcr_stock.logits(model.train(gradient), batch)
         if not gradient:
-            return scores.detach().cpu()
-        parameters = [parameter for _, parameter in sorted(model.named_parameters())]
-        return flat(torch.autograd.grad(F.cross_entropy(scores, batch.labels), parameters))
+            return vcr_stock.logits(model, batch).detach().cpu()
+        return flat(grad for _, grad in sorted(vcr_stock.gradients(model, batch).items()))
 
-    def references(self, dtype: torch.dtype, gradient: bool) -> tuple[Tensor, Tensor | None]:
-        rounded = None if dtype == torch.float32 else self.first(dtype, gradient)
-        return self.first(torch.float32, gradient), rounded
+    def _references(self, gradient: bool) -> tuple[Tensor, Tensor | None]:
+        """For the first batch, in float32 and in any lower precision that the bench uses."""
+        dtype = self._bench.dtype
+        rounded = None if dtype == torch.float32 else self._first(self._reference, dtype, gradient)
+        return self._first(self._reference, torch.float32, gradient), rounded
 
 
 def _training(bench: Bench, recipe: VcrRecipe, peer: Peer) -> Work:
@@ -116,7 +137,7 @@ def _training(bench: Bench, recipe: VcrRecipe, peer: Peer) -> Work:
         checked.optimizer.grad.zero_()
         checked.accumulate(batch)
     gradient = flat(grad for _, grad in sorted(checked.optimizer.gradients().items()))
-    require_close("gradient", gradient, *peer.references(bench.dtype, gradient=True))
+    require_close("gradient", gradient, *peer.references(gradient=True))
 
     updates = Updates(VcrTask(recipe), recipe)
 
@@ -135,5 +156,5 @@ def _scoring(bench: Bench, recipe: VcrRecipe, peer: Peer) -> Work:
     model = task.model.compute_in(bench.dtype).eval()
     lap = functools.partial(score_items, model, task.validation, recipe)
     scores = torch.from_numpy(lap()[peer.items[0]])
-    require_scores(scores, *peer.references(bench.dtype, gradient=False))
+    require_scores(scores, *peer.references(gradient=False))
     return lap
