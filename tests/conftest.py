@@ -107,3 +107,14 @@ def tiny(tmp_path_factory):
     from helpers import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
+    """Enters a fresh copy of the files that the first release wrote. See golden/README.md."""
+    folder = tmp_path / "format1"
+    shutil.unpack_archive(
+        Path(__file__).parent / "golden/format1/files.tar.xz", folder, filter="data"
+    )
+    monkeypatch.chdir(folder)
+    return folder
