@@ -1,11 +1,15 @@
 """Choosing a device, its precision and its memory budget."""
 
+from typing import get_args
+
 import torch
 
-from vlfast.engine.settings import Precision
+from vlfast.engine.settings import ScoringPrecision
 from vlfast.errors import InputError
 
 CPU_ACTIVATION_BYTES = 4 << 30
+# Each precision of eight bits, with its format and the kind of device that it is for.
+QUANTISED = {"int8": (torch.int8, "cpu")}
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -25,11 +29,24 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    if precision == "auto":
+def compute_dtype(precision: ScoringPrecision, device: torch.device) -> torch.dtype:
+    """Of the rows between layers, and of the products that are not quantised."""
+    if precision not in (known := get_args(ScoringPrecision)):
+        raise InputError(f"The precision must be one of {', '.join(known)}, not {precision!r}.")
+    if precision == "auto" or precision in QUANTISED:
         capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         precision = "bf16" if capable else "float32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def quantised_format(precision: ScoringPrecision, device: torch.device) -> torch.dtype | None:
+    format, kind = QUANTISED.get(precision, (None, device.type))
+    if kind != device.type:
+        raise InputError(
+            f"--precision {precision} is for --device {kind}, not {device}. Use that device, or "
+            "--precision auto."
+        )
+    return format
 
 
 def spare_bytes(device: torch.device) -> int:

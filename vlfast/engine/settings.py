@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 import tyro
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
+ScoringPrecision = Literal["auto", "bf16", "float32", "int8"]
 AdamRule = Literal["decoupled", "l2", "bert"]
 # The flag's text reaches `Runtime.locate_data` as it is, since a Path would collapse "//".
 Data = Annotated[
@@ -40,8 +41,9 @@ class Runtime:
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
     gpus: int | None = None
     """Runs on this many of the machine's GPUs, through torchrun. With --device cpu, processes."""
-    precision: Precision = "auto"
-    """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU."""
+    precision: ScoringPrecision = "auto"
+    """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU. int8 is for
+    scoring on a CPU: it rounds the factors of the largest products, and is otherwise like auto."""
     kernels: Kernels = "auto"
     """auto uses the CPU's kernels, or on a GPU those that have passed their tests on one. fused
     uses all of them and forbids the fallback, and stock uses none."""
@@ -140,6 +142,11 @@ class Training(Runtime):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.locate_data(self.data)
+        if self.precision not in get_args(Precision):
+            raise InputError(
+                f"Training takes --precision auto, bf16 or float32, not {self.precision}. Formats "
+                "of eight bits are for scoring, with vlfast.evaluate or a Ranker."
+            )
         require_range(self, 1, math.inf, "batch_size", "steps", "epochs")
         require_range(self, 1, math.inf, "shuffle_window", "patience")
         require_range(self, 0, math.inf, "max_steps", "seed", "save_minutes")

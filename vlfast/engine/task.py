@@ -13,6 +13,7 @@ from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
+from vlfast.ops.frozen import freeze
 
 B = TypeVar("B")
 
@@ -23,10 +24,25 @@ class MixedPrecision(nn.Module):
     def compute_parameters(self) -> list[nn.Parameter]:
         raise NotImplementedError
 
-    def compute_in(self, dtype: torch.dtype) -> Self:
-        """For scoring alone: it discards the float32 values that training needs."""
+    def quantisable_weights(self) -> list[nn.Parameter]:
+        """Those of the compute parameters whose products may take eight bits."""
+        return []
+
+    def compute_in(self, dtype: torch.dtype, quantised: torch.dtype | None = None) -> Self:
+        """For scoring alone: it discards the float32 values that training needs.
+
+        `quantised` is a format of eight bits for the largest products. Their rows keep `dtype`.
+        """
+        rounded = set(self.quantisable_weights())
+        if quantised and not rounded:
+            raise InputError(
+                f"{type(self).__name__} has no products of eight bits: only the BERT models do. "
+                "Use --precision auto."
+            )
         for parameter in self.compute_parameters():
             parameter.data = parameter.data.to(dtype)
+            if parameter.dim() == 2:
+                freeze(parameter, quantised if parameter in rounded else None)
         return self
 
 

@@ -11,7 +11,7 @@ from vlfast.engine.task import MixedPrecision
 from vlfast.models.config import EncoderConfig
 from vlfast.models.encoder import Encoder
 from vlfast.models.inputs import Inputs, RegionInputs
-from vlfast.models.layers import Linear, Norm, Pooler
+from vlfast.models.layers import Block, Linear, Norm, Pooler
 from vlfast.ops import attention_kernel
 from vlfast.ops.dispatch import use_kernel
 
@@ -166,6 +166,12 @@ class Model(MixedPrecision):
             for name, module in self.named_modules()
             if isinstance(module, Linear) and not any(part in name for part in precise)
             for parameter in module.parameters()
+        ]
+
+    def quantisable_weights(self) -> list[nn.Parameter]:
+        blocks = (module for module in self.modules() if isinstance(module, Block))
+        return [
+            one.weight for block in blocks for one in block.modules() if isinstance(one, Linear)
         ]
 
     def stacked(self, name: str) -> int:

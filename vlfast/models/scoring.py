@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.settings import Runtime
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.model import Model
@@ -13,5 +13,6 @@ def scoring_models(checkpoints: Sequence[Checkpoint], runtime: Runtime) -> tuple
     """The models on the device, and how many rows a pass may have."""
     device = choose_device(runtime.device)
     dtype = compute_dtype(runtime.precision, device)
-    models = [one.scoring_model().compute_in(dtype).to(device) for one in checkpoints]
+    quantised = quantised_format(runtime.precision, device)
+    models = [one.scoring_model().compute_in(dtype, quantised).to(device) for one in checkpoints]
     return models, runtime.max_rows or min(row_budget(model, dtype, False) for model in models)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.ops import dispatch
+from vlfast.ops import dispatch, frozen
 from vlfast.ops.gradient_sums import GradientSum
 
 ALL = slice(None)
@@ -26,6 +26,8 @@ def linear(
     show the difference, so they keep the plain path.
     """
     needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if not needs_grad and (product := frozen.product(weight, part)):
+        return product(x, None if bias is None else _cut(bias, part), gelu), x
     if (needs_grad or gelu) and dispatch.use_kernel("linear", x, _obstacle(x, weight, bias, gelu)):
         if needs_grad:
             return _Linear.apply(x, weight, bias, gelu, part)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vlfast.console import say
 from vlfast.data.reader import Split
-from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.scores import Array, Measured
@@ -60,8 +60,9 @@ def score_split(
     for _, checkpoint in checkpoints:
         require_match(checkpoint, split)
     device, each = choose_device(runtime.device), []
+    types = compute_dtype(runtime.precision, device), quantised_format(runtime.precision, device)
     for task, checkpoint in checkpoints:
-        model = checkpoint.model().compute_in(compute_dtype(runtime.precision, device))
+        model = checkpoint.model().compute_in(*types)
         reader = ItemReader(split, task, checkpoint.description)  # one pass: nothing stays resident
         logits = score_items(model.eval().to(device), reader, runtime)
         each.append(QuestionScores.of(logits, reader))

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from vlfast.data.regions import Regions, region_rows
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
-from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.graphs import Graphs
 from vlfast.engine.loader import to_device
-from vlfast.engine.settings import Precision
+from vlfast.engine.settings import ScoringPrecision
 from vlfast.errors import InputError
 from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
@@ -51,8 +51,9 @@ class Ranker:
         dtype: torch.dtype,
         detector: str | Path | None = None,
         graphs: bool = True,
+        quantised: torch.dtype | None = None,
     ) -> None:
-        self.model = checkpoint.scoring_model().compute_in(dtype).to(device)
+        self.model = checkpoint.scoring_model().compute_in(dtype, quantised).to(device)
         self.inputs = InputSettings.of(checkpoint.inputs)
         self._load_tokenizer = checkpoint.load_tokenizer
         self._max_rows = row_budget(self.model, dtype, training=False)
@@ -71,7 +72,7 @@ class Ranker:
         path: str | Path,
         config: str | Path | None = None,
         device: str | torch.device | None = None,
-        precision: Precision = "auto",
+        precision: ScoringPrecision = "auto",
         detector: str | Path | None = None,
         recipe: str | Path | None = None,
         text_encoder: str | Path = DEFAULT_TEXT_ENCODER,
@@ -87,7 +88,8 @@ class Ranker:
         chosen = choose_device(device)
         sizes = Path(config) if config else None
         checkpoint = load_checkpoint(Path(path), sizes, str(text_encoder), recipe)
-        return cls(checkpoint, chosen, compute_dtype(precision, chosen), detector, graphs)
+        dtype, quantised = compute_dtype(precision, chosen), quantised_format(precision, chosen)
+        return cls(checkpoint, chosen, dtype, detector, graphs, quantised)
 
     def rank(
         self,

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from vlfast.arrays import Indices
 from vlfast.console import say_once
-from vlfast.engine.device import choose_device, compute_dtype
+from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.loader import prefetch
-from vlfast.engine.settings import Precision
+from vlfast.engine.settings import ScoringPrecision
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_any
 from vlfast.models.inputs import TextInputs
@@ -45,7 +45,7 @@ class Embedder:
         self,
         checkpoint: str,
         device: str | torch.device | None = None,
-        precision: Precision = "auto",
+        precision: ScoringPrecision = "auto",
     ) -> None:
         self.device = choose_device(device)
         loaded = load_any(str(checkpoint), "--bert")
@@ -64,7 +64,8 @@ class Embedder:
         model, dtype = Model(loaded.config), compute_dtype(precision, self.device)
         with torch.random.fork_rng(devices=[]):  # absent heads are drawn, and never read
             model.load(loaded.weights)
-        self._model = model.eval().requires_grad_(False).compute_in(dtype).to(self.device)
+        model.compute_in(dtype, quantised_format(precision, self.device))
+        self._model = model.eval().requires_grad_(False).to(self.device)
         # Short passes, so that building and copying out one overlap the next.
         self.max_rows = min(row_budget(model, dtype, training=False), MOST_ROWS[self.device.type])
 

@@ -1,0 +1,49 @@
+"""Weights that only score, each prepared for its products when it is first used."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from vlfast.ops import dispatch
+from vlfast.ops.quantised import Product, quantised_product
+
+
+@dataclass
+class _Frozen:
+    format: torch.dtype | None
+    made_from: tuple[object, ...] = ()
+    products: dict[tuple[int, int, int], Product | None] = field(default_factory=dict)
+
+
+_FROZEN = WeakIdKeyDictionary()
+
+
+def freeze(weight: Tensor, format: torch.dtype | None = None) -> None:
+    """Lets `linear` keep a copy of `weight` for scoring: rounded to `format`, if there is one."""
+    _FROZEN[weight] = _Frozen(format)
+
+
+def format_of(weight: Tensor) -> torch.dtype | None:
+    frozen = _FROZEN.get(weight)
+    return frozen and frozen.format
+
+
+def product(weight: Tensor, part: slice) -> Product | None:
+    """The product with these rows of a frozen weight, unless there is nothing to prepare."""
+    frozen: _Frozen | None = _FROZEN.get(weight)
+    if frozen is None:
+        return None
+    version = 0 if weight.is_inference() else weight._version
+    source = weight.device, weight.data_ptr(), version, dispatch.switched_off("linear")
+    if frozen.made_from != source:
+        frozen.made_from, frozen.products = source, {}
+    key = part.indices(len(weight))
+    if key not in frozen.products:
+        frozen.products[key] = _prepare(weight.detach()[part], frozen.format)
+    return frozen.products[key]
+
+
+def _prepare(weight: Tensor, format: torch.dtype | None) -> Product | None:
+    return quantised_product(weight, format) if format else None
