@@ -35,5 +35,5 @@ def made_up(seed=0, dialogs=30, skill=1.0, labelled=True, text="answer", world=0
 
 def saved(folder, scores):
     folder.mkdir(parents=True, exist_ok=True)
-    scores.write(folder)
+    scores.save(folder / "scores.npz")
     return folder

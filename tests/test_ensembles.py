@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import helpers
 import numpy as np
 import pytest
 import torch
@@ -12,8 +13,13 @@ from score_files import OPTIONS, made_up, saved
 
 from vlfast.analysis import compare, intervals
 from vlfast.analysis.saved import load_scores
+from vlfast.data.reader import Split
+from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.scores import sample
+from vlfast.visdial import sharding
+from vlfast.visdial.results import RoundScores
 
 
 def joined(out, *scores, **settings):
@@ -47,7 +53,8 @@ def test_the_sweep_gives_what_each_weight_would(tmp_path):
     assert rows[-1] == {"weight": 1} | load_scores(dense).metrics()
     for row in rows:
         weight = row.pop("weight")
-        assert joined(tmp_path / "out", base, dense, weights=(1 - weight, weight)) == row
+        weights = 1 - weight, weight
+        assert joined(tmp_path / "out", base, dense, weights=weights, overwrite=True) == row
     assert not (tmp_path / "out/sweep.json").exists()
 
 
@@ -79,6 +86,51 @@ def test_what_cannot_be_joined_is_named(tmp_path, other, settings, message):
     with pytest.raises(InputError, match=message):
         joined(tmp_path / "out", *folders, **settings)
     assert not (tmp_path / "out").exists()
+
+
+def shuffled_copy(shards, folder, split, changed, tokenizer):
+    """The split as text alone, with the options of the `changed` dialogs' last rounds swapped."""
+    content = json.loads((shards / f"files/{split}/dialogs.json").read_text())
+    for number in changed:
+        turn, texts = content["data"]["dialogs"][number]["dialog"][-1], content["data"]["answers"]
+        options = turn["answer_options"]
+        places = {texts[o]: p for p, o in enumerate(options) if p != turn.get("gt_index")}
+        one, two, *_ = places.values()
+        options[one], options[two] = options[two], options[one]
+    folder.mkdir()
+    (folder / "dialogs.json").write_text(json.dumps(content))
+    sharding.shard_visdial(folder / "dialogs.json", folder, split, tokenizer)
+    opened = Split(folder, split)
+    count = opened.manifest.items["rounds"]
+    logits = np.random.default_rng(0).normal(size=(count, helpers.OPTIONS))
+    return saved(folder, RoundScores.of_split(logits, opened, np.arange(count)))
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_options_in_another_order_are_refused(shards, tmp_path, monkeypatch, split):
+    monkeypatch.setattr(sharding, "QUOTED", 2)
+    quoted, *_, unquoted = sample(range(100, 106), 6)
+    words = helpers.SPECIALS + helpers.WORDS[::-1]
+    other = Tokenizer.from_vocabulary({word: number for number, word in enumerate(words)})
+    cases = [([], helpers.TOKENIZER), ([], other), ([unquoted], helpers.TOKENIZER)]
+    first, retokenised, *reordered = (
+        shuffled_copy(shards, tmp_path / str(number), split, *case)
+        for number, case in enumerate([*cases, ([quoted], other)])
+    )
+    joined(tmp_path / "same", first, retokenised)
+    for folder, dialog in zip(reordered, (unquoted, quoted), strict=True):
+        message = f"different orders, first for image {100 + dialog} round 3"
+        with pytest.raises(InputError, match=message):
+            joined(tmp_path / "out", retokenised, first, folder)
+        with pytest.raises(InputError, match=message):
+            compare(first, folder)
+
+
+def test_scores_that_do_not_record_the_order_still_join_and_say_so(tmp_path, capsys):
+    old, new = made_up(labelled=False), made_up(1, labelled=False)
+    del old.arrays["text_hash"]
+    joined(tmp_path / "out", saved(tmp_path / "old", old), saved(tmp_path / "new", new))
+    assert f"not recorded in {tmp_path / 'old/scores.npz'}, and" in capsys.readouterr().err
 
 
 def test_inputs_are_not_overwritten_and_a_test_split_is_not_swept(tmp_path):

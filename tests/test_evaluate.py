@@ -67,7 +67,7 @@ def test_a_test_split_gives_one_entry_a_dialog(shards, tiny, tmp_path):
 def test_an_ensemble_averages_probabilities(shards, tiny, tmp_path):
     other = write_checkpoint(tmp_path / "model", seed=1, attention="shared")
     one, two, both = (
-        torch.tensor(evaluate(tmp_path, shards, *models)[1]["scores"])
+        torch.tensor(evaluate(tmp_path, shards, *models, overwrite=True)[1]["scores"])
         for models in ([tiny], [other], [tiny, other])
     )
     torch.testing.assert_close(both.exp(), (one.softmax(1) + two.softmax(1)) / 2)

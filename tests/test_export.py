@@ -20,6 +20,7 @@ from vlfast.models.model import Model
 from vlfast.models.released import export_config, export_weights
 from vlfast.train import train
 from vlfast.vcr import checkpoint as vcr
+from vlfast.vcr.model import Config
 from vlfast.visdial import Ranker
 
 
@@ -129,13 +130,23 @@ def test_vcr_models_that_would_not_load_are_refused(tmp_path, change, message):
         exported(tmp_path, tmp_path / "out")
 
 
+def test_a_vcr_model_of_the_papers_size_needs_no_note_on_it(tmp_path, capsys):
+    config = Config()
+    description = vcr.Description("answer", False, VISUAL_GENOME, "mine", config)
+    vcr.save_checkpoint(description, vcr.new_model(config).state_dict(), tmp_path)
+    exported(tmp_path, tmp_path / "out")
+    assert "sizes" not in capsys.readouterr().err
+
+
 def test_a_vcr_round_trip_changes_no_score(tmp_path, capsys):
     data, run = tmp_path / "data", tmp_path / "run"
     for split in "train", "val":
         vcr_helpers.World(split).write(data)
     train("tabvcr_rationale", vcr_helpers.recipe("tabvcr_rationale", data, epochs=1, out=run))
     released = exported(run, tmp_path / "out") / "best.th"
-    assert "the rationale model, with new tags" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "the rationale model, with new tags" in notes
+    assert f"hidden is {vcr_helpers.SMALL.hidden}, not 256" in notes
     for path, out in (run, "before"), (released, "after"):
         settings = {"data": data, "out": tmp_path / out, "subtask": "rationale", "device": "cpu"}
         evaluate.run(evaluate.Evaluation(checkpoint=(path,), **settings))

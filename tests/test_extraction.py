@@ -67,6 +67,7 @@ class Case:
                 data=self.folder / data,
                 split="val",
                 out=out,
+                overwrite=True,
                 device="cpu",
             )
         )

@@ -1,6 +1,5 @@
 """What holds for every method alike: a user's own code, `--init`, export and saved settings."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -104,7 +103,7 @@ def with_loss(recipe, change):
 
 def evaluated(run, data, out, **more):
     given = {"checkpoint": (run,), "data": data, "out": out, "device": "cpu"}
-    return evaluate.run(evaluate.Evaluation(**given, **more))
+    return evaluate.run(evaluate.Evaluation(**given, **more, overwrite=True))
 
 
 @pytest.mark.parametrize(("name", "loss"), LOSSES.items())
@@ -220,13 +219,6 @@ def test_every_encoder_is_exported_with_its_tokenizer(settings, tmp_path, name):
     ours = Ranker.from_checkpoint(recipe.out, device="cpu")
     theirs = Ranker.from_checkpoint(*files, device="cpu", text_encoder=out)
     assert theirs.rank(*question) == ours.rank(*question)
-
-
-def test_an_evaluation_leaves_no_scores_of_an_earlier_one(data, tiny, tmp_path):
-    for method in "visdial", "cc":
-        metrics = evaluated(tiny, data[method], tmp_path)
-    assert json.loads((tmp_path / "metrics.json").read_text()) == metrics
-    assert not (tmp_path / "scores.npz").exists()
 
 
 @pytest.mark.parametrize(

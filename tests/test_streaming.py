@@ -149,6 +149,7 @@ def test_vcr_streams_in_a_few_passes(root, tmp_path, resident):
             out=tmp_path / "c", checkpoint=(local.out / "best",), data=local.data, max_rows=100
         )
         streamed = replace(scoring, data=remote.data, cache_gib=local.cache_gib, workers=1)
+        streamed = replace(streamed, out=tmp_path / "d")
         assert evaluate.run(streamed) == evaluate.run(scoring) == expected
         assert max(fetches(server, "val")) == 1  # the tags are still there
 

@@ -58,7 +58,7 @@ def test_every_recipe_leaves_a_run_folder(flags, shards, tmp_path, name):
     for checkpoint, expected in ("best", metrics), ("last", validations[-1]):
         again = run(
             Evaluation(
-                checkpoint=(out / checkpoint,), data=shards, out=tmp_path / "scores", device="cpu"
+                checkpoint=(out / checkpoint,), data=shards, out=tmp_path / checkpoint, device="cpu"
             )
         )
         assert again == pytest.approx({key: expected[key] for key in again})

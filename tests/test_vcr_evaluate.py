@@ -112,6 +112,31 @@ def test_the_leaderboard_assumes_each_answer(worlds, data, runs, tmp_path):
         np.testing.assert_allclose(row, logits.softmax(1).flatten(), atol=1e-5)
 
 
+def test_choices_in_another_order_are_refused(data, runs, tmp_path):
+    world = World("test", 5, 2)
+    world.questions[3].rationale_choices.reverse()
+    world.new_tags[3][5:] = world.new_tags[3][:4:-1]
+    folders = tmp_path / "a", tmp_path / "b"
+    for shards, out in zip((data, world.write(tmp_path / "data")), folders, strict=True):
+        evaluate(runs[1:], shards, out, split="test")
+    with pytest.raises(InputError, match='different orders, first for test,"3"'):
+        run(Evaluation(scores=folders, out=tmp_path / "both"))
+
+
+def test_no_id_reaches_the_leaderboard_as_a_formula(runs, tmp_path, capsys):
+    formulas = ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1", "\uff1d1"]
+    harmless = ["test-0", "-5", "007", "a=b", "a;=1", "a\r=1", "'é"]
+    world = World("test", len(formulas + harmless), 2)
+    for question, name in zip(world.questions, formulas + harmless, strict=True):
+        question.annot_id = name
+    evaluate(runs, world.write(tmp_path / "data"), tmp_path, split="test")
+    assert leaderboard(tmp_path)[1] == [f"'{name}" for name in formulas] + harmless
+    assert np.load(tmp_path / "scores.npz")["annot_id"].tolist() == formulas + harmless
+    assert "apostrophe: =1+1" in capsys.readouterr().err
+    content = (tmp_path / "leaderboard.csv").read_bytes()
+    assert b"\ntest-0,0." in content and b'\n"a;=1",0.' in content
+
+
 def test_one_checkpoint_gives_one_accuracy(data, runs, tmp_path):
     assert list(evaluate(runs[1:], data, tmp_path)) == ["qa_r"]
     assert not (tmp_path / "leaderboard.csv").exists()
@@ -145,7 +170,7 @@ def test_released_files_go_by_position(worlds, data, runs, tmp_path, capsys):
         ((tab, runs[0]), {}, tab, "rationale", True),
         ((tab,), {"subtask": "rationale", "new_tags": False}, tab, "rationale", False),
     ]:
-        evaluate(paths, data, tmp_path / "out", **flags)
+        evaluate(paths, data, tmp_path / "out", overwrite=True, **flags)
         assert f"{path} does not record its task" in capsys.readouterr().err
         model = load_model(path, "cpu")
         expected = [worlds["val"].score(model, task, n, new_tags=tagged) for n in range(10)]

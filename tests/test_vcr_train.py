@@ -242,8 +242,8 @@ def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys):
         return train(*parse_recipe(["--recipe", name, "--out", str(tmp_path / out), *flags]))
 
     def by_type(out):
-        run(Evaluation(checkpoint=(tmp_path / out,), data=data, out=tmp_path / "scores"))
-        types = json.loads((tmp_path / "scores/analysis.json").read_text())["answer"]
+        run(Evaluation(checkpoint=(tmp_path / out,), data=data, out=tmp_path / "scores" / out))
+        types = json.loads((tmp_path / "scores" / out / "analysis.json").read_text())["answer"]
         return {name: row["accuracy"] for name, row in types["question_types"].items()}
 
     assert demo("tabvcr_answer", "with")["q_a"] > 0.8

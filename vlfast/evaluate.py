@@ -1,9 +1,10 @@
 """Scores a split with checkpoints, joins saved scores, or scores an existing ranks file."""
 
-import json
+import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ import tyro
 
 from vlfast.console import format_metrics, run_command, say
 from vlfast.data.address import Location
+from vlfast.data.saving import json_bytes
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.launch import run_on_ranks, writes
 from vlfast.engine.settings import Data, Runtime
@@ -20,10 +22,17 @@ from vlfast.vcr.settings import Subtask
 from vlfast.visdial.settings import LongDialogs
 
 if TYPE_CHECKING:
+    from vlfast.analysis.folder import EvaluationFolder
     from vlfast.models.checkpoint import Checkpoint
     from vlfast.scores import Scores
 
 SOURCES = "Give either --checkpoint and --data, or --scores, or --ranks, --dialogs and any --dense."
+# The settings that make an evaluation another one. The rest only say how the work is done.
+DECIDING = (
+    *("checkpoint", "scores", "weights", "data", "split", "long_dialogs", "subtask", "new_tags"),
+    *("ranks", "dialogs", "dense"),
+)
+SHORTHANDS = "scores.npz", "model.safetensors", "best"  # a path means the same without this ending
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,8 @@ class Evaluation(Runtime):
 
     out: Path
     """The folder for metrics.json, scores.npz, and ranks.json, leaderboard.csv or answers.json."""
+    overwrite: bool = False
+    """Replaces the evaluation in --out even if it is of other models, data or settings."""
     checkpoint: tuple[Path, ...] = ()
     """A checkpoint folder or a released file. Several make an ensemble, which averages their
     probabilities. For VCR, give answer models, rationale models, or both."""
@@ -93,21 +104,31 @@ def run(settings: Evaluation) -> dict[str, float]:
         raise InputError(SOURCES)
     if settings.checkpoint and settings.data:
         with kernels(settings.kernels):
-            metrics = _score_split(settings, settings.data)
-    elif settings.scores:
-        metrics = _write(_saved(settings), settings)
-    elif settings.ranks and settings.dialogs:
-        from vlfast.visdial.results import RoundScores
+            return _score_split(settings, settings.data)
+    if settings.scores:
+        members = _saved(settings)
+        # The same folders may hold another split's scores by now.
+        return _write(members, settings, _folder(settings, *sorted(members[0].ids())))
+    if settings.ranks and settings.dialogs:
+        return _score_ranks(settings, settings.ranks, settings.dialogs)
+    raise InputError(SOURCES)
 
-        scores = RoundScores.of_ranks(settings.ranks, settings.dialogs, settings.dense)
-        # Scoring a folder's own ranks.json must not replace the scores that it came from.
-        own = settings.ranks.resolve() == (out / "ranks.json").resolve()
-        metrics = scores.metrics() if own else _write([scores], settings)
-    else:
-        raise InputError(SOURCES)
-    if writes():
-        (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    return metrics
+
+def _folder(settings: Evaluation, *items: str) -> "EvaluationFolder":
+    """An evaluation has two names, so it stays itself if --out moves, alone or with its inputs."""
+    from vlfast.analysis.folder import EvaluationFolder
+
+    def plain(value: object, place: Callable[[Path], str]) -> object:
+        if isinstance(value, tuple | list):
+            return [plain(inner, place) for inner in value]
+        while isinstance(value, Path) and value.name in SHORTHANDS:
+            value = value.parent
+        return place(value) if isinstance(value, Path) else str(value)
+
+    values = [getattr(settings, name) for name in DECIDING]
+    places = os.path.abspath, lambda path: os.path.relpath(path, settings.out)
+    names = (hashlib.sha256(json_bytes([plain(values, place), items])) for place in places)
+    return EvaluationFolder(settings.out, [name.hexdigest() for name in names], settings.overwrite)
 
 
 def _saved(settings: Evaluation) -> list["Scores"]:
@@ -121,38 +142,50 @@ def _saved(settings: Evaluation) -> list["Scores"]:
     return members
 
 
+def _score_ranks(settings: Evaluation, ranks: Path, dialogs: Path) -> dict[str, float]:
+    from vlfast.visdial.results import RANKS, RoundScores
+
+    scores, folder = RoundScores.of_ranks(ranks, dialogs, settings.dense), _folder(settings)
+    if ranks.resolve() != (settings.out / RANKS).resolve():
+        return _write([scores], settings, folder)
+    if not folder.holds(RANKS):
+        return _write([scores], settings, replace(folder, given=[RANKS]))
+    say(f"{settings.out} holds the evaluation that wrote these ranks, and is left as it is.")
+    return scores.metrics()
+
+
 def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.data.reader import Split
-    from vlfast.scores import SCORES
-    from vlfast.visdial.results import SWEEP
+    from vlfast.scores import ANSWERS, METRICS
 
-    split = Split(data, settings.split)
+    split, folder = Split(data, settings.split), _folder(settings)
     method = split.manifest.method
     _require_sweepable(settings, method)
     if writes():
         settings.out.mkdir(parents=True, exist_ok=True)  # fails now, not after the scoring
+    if method != "cc":  # whose one file may be known only by the new metrics
+        folder.require_free()
     match method:
         case "visdial":
             from vlfast.visdial.evaluation import score_split
 
-            checkpoints = _checkpoints(settings)
-            return _write(
-                score_split(checkpoints, split, settings, settings.long_dialogs), settings
-            )
+            rounds = score_split(_checkpoints(settings), split, settings, settings.long_dialogs)
+            return _write(rounds, settings, folder)
         case "vcr":
             from vlfast.vcr import evaluation
 
             given = settings.checkpoint, settings.subtask, settings.new_tags, settings.recipe
             models = evaluation.checkpoints_with_tasks(*given)
-            return _write(evaluation.score_split(models, split, settings), settings)
+            return _write(evaluation.score_split(models, split, settings), settings, folder)
         case "cc" | "vqa":
             from vlfast.pretrain.evaluation import evaluate
 
-            out = settings.out
-            metrics = evaluate(_checkpoints(settings), split, out, settings, settings.weights)
-            if writes():  # a report would take an earlier evaluation's files for this one's
-                for name in [SWEEP] + [SCORES] * (method == "cc"):
-                    (out / name).unlink(missing_ok=True)
+            metrics, files = evaluate(_checkpoints(settings), split, settings, settings.weights)
+            if writes():
+                folder.fill(files | {METRICS: json_bytes(metrics)})
+            if not metrics:
+                submission = settings.out / ANSWERS
+                say(f"{split.folder} has no true answers. Submit {submission} to EvalAI.")
             return metrics
     raise InputError(f"{split.folder} holds {method} shards. Upgrade vlfast to score them.")
 
@@ -171,22 +204,24 @@ def _require_sweepable(settings: Evaluation, method: str) -> None:
         raise InputError(f"--sweep is for VisDial, and these are {method} models. Drop it.")
 
 
-def _write(members: Sequence["Scores"], settings: Evaluation) -> dict[str, float]:
+def _write(
+    members: Sequence["Scores"], settings: Evaluation, folder: "EvaluationFolder"
+) -> dict[str, float]:
     """All ranks score, and the first alone writes the files and has the metrics."""
     from vlfast.scores import ensemble
     from vlfast.visdial.results import SWEEP, RoundScores, sweep
 
     if not writes():
         return {}
-    out, scores = settings.out, ensemble(members, settings.weights)
-    out.mkdir(parents=True, exist_ok=True)
+    scores = ensemble(members, settings.weights)
+    files = scores.files()
     if settings.sweep:
         rows = sweep(*(member for member in members if isinstance(member, RoundScores)))
-        (out / SWEEP).write_text(json.dumps(rows, indent=2) + "\n")
+        files[SWEEP] = json_bytes(rows)
         say("\n".join(map(format_metrics, rows)))
-    else:
-        (out / SWEEP).unlink(missing_ok=True)  # an earlier one describes other models
-    return scores.write(out)
+    folder.fill(files)
+    scores.explain(settings.out)
+    return scores.metrics()
 
 
 def main() -> None:

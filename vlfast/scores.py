@@ -1,6 +1,9 @@
 """A model's scores with their ids and labels, as scores.npz keeps them. It imports no torch."""
 
 import hashlib
+import io
+import itertools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,16 +14,20 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from vlfast.console import say
 from vlfast.data.files import listing
-from vlfast.data.saving import replacing
+from vlfast.data.saving import json_bytes, replacing
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
-SCORES = "scores.npz"
+SCORES, METRICS, ANSWERS = "scores.npz", "metrics.json", "answers.json"
+# Of each item's options in their order, or 0 if unknown. Older files have neither array.
+TEXT_HASH, TOKEN_HASH = HASHES = "text_hash", "token_hash"
 EXAMPLES = 10  # dialogs or questions whose text is kept
 EVALUATE_AGAIN = "Write it again with `python -m vlfast.evaluate`."
 
 Array = NDArray[Any]
+Files = dict[str, bytes]  # by name
 S = TypeVar("S", bound="Scores")
 
 
@@ -64,28 +71,55 @@ class Scores(ABC):
     def metrics(self) -> dict[str, float]: ...
 
     @abstractmethod
-    def write(self, out: Path) -> dict[str, float]:
-        """Fills an evaluation's folder but for metrics.json, and returns the metrics."""
+    def derived(self) -> Files:
+        """The method's own files in an evaluation's folder."""
+
+    @abstractmethod
+    def explain(self, out: Path) -> None:
+        """Tells the user about the files that `out` now holds."""
+
+    def files(self) -> Files:
+        return {SCORES: self._content(), METRICS: json_bytes(self.metrics())} | self.derived()
+
+    def reordered(self, other: Self) -> NDArray[np.bool_]:
+        """Which items have other options in `other`, or the same ones in another order.
+
+        Shards keep the text of few dialogs. Tokens are known for all, but they compare only if
+        both came from one tokenizer, which the items with text show.
+        """
+        (text, same_text), (tokens, same_tokens) = (self._compare(other, name) for name in HASHES)
+        one_tokenizer = same_text.any() and same_tokens[same_text].all()
+        return (text | (tokens & one_tokenizer)) & ~same_text & ~same_tokens
+
+    def _compare(self, other: Self, name: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Where both have this hash, and where it is also the same."""
+        own, its = (scores.arrays.get(name, np.zeros(len(self))) for scores in (self, other))
+        known = (own != 0) & (its != 0)
+        return known, known & (own == its)
+
+    def _shapes(self) -> dict[str, tuple[str | int, ...]]:
+        return self.axes() | {name: ("items",) for name in HASHES if name in self.arrays}
 
     def detail(self) -> int:
         """Of several files of the same items, the labels come from the one with the most."""
         return 0
 
     def take(self, items: Array) -> Self:
-        by_item = (name for name, axes in self.axes().items() if axes[:1] == ("items",))
+        by_item = (name for name, axes in self._shapes().items() if axes[:1] == ("items",))
         return replace(self, arrays=self.arrays | {n: self.arrays[n][items] for n in by_item})
 
     def save(self, path: Path) -> None:
-        text = np.frombuffer(msgspec.json.encode(self.text), np.uint8)
-        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": self.method}
-        content: dict[str, Any] = header | self.arrays | {"only_ranks": self.only_ranks}
         with replacing(path) as file:
-            np.savez(file, **content, text=text)
+            file.write(self._content())
+
+    def _content(self) -> bytes:
+        text = np.frombuffer(msgspec.json.encode(self.text), np.uint8)
+        return npz_bytes(self.method, **self.arrays, only_ranks=self.only_ranks, text=text)
 
     def check(self) -> None:
         """Raises unless the arrays, which came from a file, fit together."""
         sizes: dict[str | int, int] = {}
-        for name, axes in self.axes().items():
+        for name, axes in self._shapes().items():
             if name not in self.arrays:
                 raise InputError(f"{self.source} lacks the array {name}. {EVALUATE_AGAIN}")
             shape = self.arrays[name].shape
@@ -122,6 +156,16 @@ class Measured(dict[str, float]):
         return dict, (dict(self),)  # only the metrics pass between processes
 
 
+def npz_bytes(method: str, **arrays: Any) -> bytes:
+    np.savez(file := io.BytesIO(), format_version=FORMAT_VERSION, method=method, **arrays)
+    return file.getvalue()
+
+
+def options_hash(options: object) -> int:
+    """For `TEXT_HASH`."""
+    return zlib.crc32(msgspec.json.encode(options))
+
+
 def sample(ids: Sequence[object], count: int = EXAMPLES) -> list[int]:
     """The places of a uniform sample. It depends on the ids alone, so all models share it."""
     draws = [hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in ids]
@@ -154,14 +198,15 @@ def join(members: Sequence[S], partial: bool = False) -> list[S]:
         member.take(np.array([rows[name] for name in shared]))
         for member, rows in zip(members, places, strict=True)
     ]
-    *others, fullest = sorted(members, key=lambda member: member.detail())
-    labels, text = dict[str, Array](), dict[str, Any]()
-    for member in *others, fullest:
-        if len(wrong := np.flatnonzero(member.conflicts(fullest))):
+    for one, other in itertools.combinations(members, 2):
+        if len(wrong := np.flatnonzero(one.conflicts(other) | one.reordered(other))):
             raise InputError(
-                f"{member.source} and {fullest.source} have different options or labels, first "
-                f"for {shared[wrong[0]]}. Evaluate all on the same split."
+                f"{one.source} and {other.source} have different options or labels, or their "
+                f"options in different orders, first for {shared[wrong[0]]}. Evaluate all on "
+                "shards of the same file."
             )
+    labels, text = dict[str, Array](), dict[str, Any]()
+    for member in sorted(members, key=lambda member: member.detail()):
         labels |= {name: own for name, own in member.arrays.items() if name not in first.logits}
         text |= member.text
     return [
@@ -175,7 +220,13 @@ def ensemble(members: Sequence[S], weights: Sequence[float] = ()) -> S:
     if len(members) == 1:
         return members[0]
     require_confidence(members)
+    unchecked = [m.source for m in members if TEXT_HASH not in m.arrays and not m.metrics()]
     members, mixed = join(members), {}
+    if unchecked:
+        say(
+            f"The order of the options is not recorded in {listing(unchecked)}, and is taken to be "
+            "the same. To have it checked, evaluate those models again."
+        )
     shares = list(zip(members, weights or [1.0] * len(members), strict=True))
     for task in members[0].logits:
         having = [(member.arrays[task], share) for member, share in shares if task in member.arrays]

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -33,8 +34,13 @@ def load_scores(path: Path | str) -> Scores:
             f"There is no {path}. Name a scores.npz, the --out of `python -m vlfast.evaluate`, or "
             "a run that has validated."
         )
+    with path.open("rb") as file:
+        return parse_scores(file, str(path))
+
+
+def parse_scores(file: BinaryIO, path: str) -> Scores:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
+        with np.lib.npyio.NpzFile(file) as saved:
             arrays = dict(saved)
         if "format_version" not in arrays:
             raise InputError(f"{path} has no format version. {EVALUATE_AGAIN}")
@@ -47,7 +53,7 @@ def load_scores(path: Path | str) -> Scores:
             raise OtherMethodError(f"{path} holds {method} scores. Give VisDial's or VCR's.")
         text = msgspec.json.decode(arrays.pop("text").tobytes(), type=dict)
         only_ranks = bool(arrays.pop("only_ranks"))
-        scores = METHODS[method](arrays, text, str(path), only_ranks)
+        scores = METHODS[method](arrays, text, path, only_ranks)
         scores.check()
     except InputError:
         raise

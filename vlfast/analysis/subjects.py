@@ -15,7 +15,7 @@ from vlfast.console import say
 from vlfast.data.files import decode_json, read_json
 from vlfast.errors import InputError
 from vlfast.scores import SCORES, Array, Scores
-from vlfast.visdial.results import SWEEP
+from vlfast.visdial.results import SWEEP, parse_sweep
 
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#b5519c", "#c99700", "#4aa8e0", "#5b3fa8", "#8c564b"
 LINES = "solid", "dashed", "dotted"
@@ -85,7 +85,7 @@ def _read(path: Path, label: Label) -> Subject:
         metrics = scores.metrics()
     elif (path / "metrics.json").exists():
         metrics = read_json(path / "metrics.json", dict[str, float], "It maps names to numbers.")
-    sweep = read_json(path / SWEEP, list[dict[str, float]]) if (path / SWEEP).exists() else []
+    sweep = parse_sweep((path / SWEEP).read_bytes()) if (path / SWEEP).exists() else []
     log, validation = _log(path / "log.jsonl"), _log(path / "validation.jsonl")
     return Subject(
         label, metrics, scores, remark, _settings(path), log, validation, _columns(sweep)

@@ -1,5 +1,6 @@
 """Writes a file so that a reader finds the old one or the whole new one."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """The file takes the name once the block has ended and its content is on disk."""
-    new = path.with_name(f"{path.name}.new")
+    new = path.with_name(f".vlfast-{path.name}")  # a name that no user's file has
     try:
         with new.open("wb") as file:
             yield file
@@ -19,3 +20,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         new.replace(path)
     finally:
         new.unlink(missing_ok=True)
+
+
+def json_bytes(value: object) -> bytes:
+    """The content of a JSON file that people read."""
+    return json.dumps(value, indent=2).encode() + b"\n"

@@ -64,12 +64,21 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return state
 
 
-def write_released(state: dict[str, Tensor], path: Path) -> None:
-    if path.exists() or (path.parent / CONFIG).exists():
-        raise InputError(f"{path.parent} already holds a model. Choose another --out.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:  # the authors' torch predates the zip format
+def write_released(state: dict[str, Tensor], path: Path, beside: Mapping[str, bytes] = {}) -> None:
+    """Also writes the files `beside` it. It replaces none that has other content."""
+    folder = path.parent
+    if path.exists() or (folder / CONFIG).exists():
+        raise InputError(f"{folder} already holds a model. Choose another --out.")
+    for name, content in beside.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != content:
+            raise InputError(f"{folder / name} would be replaced. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:  # it comes last, so that a failed export can be repeated
+        # The authors' torch predates the zip format.
         torch.save(state, file, _use_new_zipfile_serialization=False)
+        for name, content in beside.items():
+            with replacing(folder / name) as other:
+                other.write(content)
 
 
 def unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:

@@ -2,15 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from vlfast.console import say
 from vlfast.data.reader import Split
-from vlfast.data.saving import replacing
-from vlfast.engine import ranks
 from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
@@ -18,17 +11,16 @@ from vlfast.models.scoring import scoring_models
 from vlfast.pretrain import cc, vqa
 from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import CC, VQA
-from vlfast.scores import FORMAT_VERSION, SCORES
+from vlfast.scores import ANSWERS, SCORES, Files, npz_bytes
 
 
 def evaluate(
     checkpoints: Sequence[Checkpoint],
     split: Split,
-    out: Path,
     runtime: Runtime,
     weights: Sequence[float] = (),
-) -> dict[str, float]:
-    """For VQA it also writes scores.npz and answers.json. A test split has no metrics."""
+) -> tuple[dict[str, float], Files]:
+    """The metrics, of which a test split has none, and VQA's scores.npz and answers.json."""
     readers = [SentenceReader(split, checkpoint) for checkpoint in checkpoints]
     reader = readers[0]
     if split.manifest.method == CC:
@@ -41,7 +33,7 @@ def evaluate(
                 f"{only.source} lacks {', '.join(sorted(lacking))}. Train from it with --init."
             )
         (model,), max_rows = scoring_models(checkpoints, runtime)
-        return cc.measure(model, reader, max_rows, runtime.workers)
+        return cc.measure(model, reader, max_rows, runtime.workers), {}
 
     answers, *others = (vqa.head_answers(checkpoint, split) for checkpoint in checkpoints)
     if any(other != answers for other in others):
@@ -50,15 +42,11 @@ def evaluate(
     members = list(zip(models, readers, weights or [1.0] * len(models), strict=True))
     chosen = vqa.choose(members, max_rows, runtime.workers)
     ids, labelled = reader.table["question_id"], "votes" in reader.table
-    if ranks.first():
-        arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": VQA}
-        if labelled:
-            arrays["accuracy"] = vqa.accuracies(reader, chosen)
-        with replacing(out / SCORES) as file:
-            np.savez(file, question_id=ids, answer=chosen, **arrays)
-        pairs = zip(ids.tolist(), chosen.tolist(), strict=True)
-        submission = [{"question_id": one, "answer": answers[label]} for one, label in pairs]
-        (out / "answers.json").write_text(json.dumps(submission) + "\n")
-    if not labelled:
-        say(f"{split.folder} has no true answers. Submit {out / 'answers.json'} to EvalAI.")
-    return vqa.measure(reader, chosen) if labelled else {}
+    accuracy = {"accuracy": vqa.accuracies(reader, chosen)} if labelled else {}
+    pairs = zip(ids.tolist(), chosen.tolist(), strict=True)
+    submission = [{"question_id": one, "answer": answers[label]} for one, label in pairs]
+    files = {
+        SCORES: npz_bytes(VQA, question_id=ids, answer=chosen, **accuracy),
+        ANSWERS: json.dumps(submission).encode() + b"\n",
+    }
+    return vqa.measure(reader, chosen) if labelled else {}, files

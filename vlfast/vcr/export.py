@@ -8,6 +8,8 @@ from vlfast.models.files import write_released
 from vlfast.vcr.checkpoint import load_checkpoint
 from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.vcr.released import released_config, released_state
+from vlfast.vcr.settings import SIZES
+from vlfast.vcr.start import paper_sizes
 
 
 def export(folder: Path, out: Path) -> list[str]:
@@ -35,6 +37,12 @@ def export(folder: Path, out: Path) -> list[str]:
             )
     write_released(state, out / "best.th")
     features = image_source(CANVAS) if config.cnn else VISUAL_GENOME
+    paper = paper_sizes(config.head)
+    sizes = ", ".join(
+        f"{name} is {getattr(config, name)}, not {getattr(paper, name)}"
+        for name in ("feature_width", "embedding_width", *SIZES)
+        if getattr(config, name) != getattr(paper, name)
+    )
     notes = {
         f"It is the {about.task} model, {'with' if about.new_tags else 'without'} new tags. Tell "
         "the authors' code so, or evaluate through --subtask and --new-tags.": True,
@@ -44,6 +52,8 @@ def export(folder: Path, out: Path) -> list[str]:
         "the released ones.": about.embedding_source != RELEASED_EMBEDDINGS,
         "It was trained on shards made with --distinct-names or --relaxed-matching, which the "
         "authors' code lacks.": about.distinct_names or about.relaxed_matching,
+        "Its sizes are not the paper's, which the authors' code builds before loading: "
+        f"{sizes}.": bool(sizes),
         "The authors' code lacks its second LSTM, for queries.": not config.shared_encoder,
     }
     return [note for note, applies in notes.items() if applies]

@@ -1,7 +1,5 @@
 """VCR's saved scores, and the files that follow from them. It imports no torch."""
 
-import csv
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
@@ -10,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.scores import SCORES, Array, Scores, sample, softmax
+from vlfast.data.csv_files import FORMULA, csv_bytes
+from vlfast.data.files import listing
+from vlfast.data.saving import json_bytes
+from vlfast.scores import TEXT_HASH, Array, Files, Scores, options_hash, sample, softmax
 from vlfast.vcr.analysis import analyse, print_analysis, question_type
 from vlfast.vcr.annotations import CHOICES, TASKS, Sentence
 from vlfast.vcr.settings import ACCURACIES
@@ -18,6 +19,7 @@ from vlfast.vcr.settings import ACCURACIES
 if TYPE_CHECKING:
     from vlfast.vcr.batches import ItemReader
 
+ANALYSIS, LEADERBOARD = "analysis.json", "leaderboard.csv"
 
 Described = tuple[dict[str, Array], dict[str, Any]]
 
@@ -88,27 +90,32 @@ class QuestionScores(Scores):
         right = self.right(task) if self.labelled else None
         return analyse(tags, self.arrays["question_type"], self.arrays[f"{task}_label"], right)
 
-    def write(self, out: Path) -> dict[str, float]:
-        self.save(out / SCORES)
-        analyses = {task: self.analysis(task) for task in self.tasks}
-        (out / "analysis.json").write_text(json.dumps(analyses, indent=2) + "\n")
-        for task, analysis in analyses.items():
-            print_analysis(task, analysis)
-
-        path = out / "leaderboard.csv"
+    def derived(self) -> Files:
+        files = {ANALYSIS: json_bytes({task: self.analysis(task) for task in self.tasks})}
         if len(self.tasks) == 1:
-            stale = f" {path} is from an earlier evaluation." if path.exists() else ""
-            say(f"Q→AR and the leaderboard file need an answer and a rationale model.{stale}")
-            return self.metrics()
+            return files
         rationales = self.arrays["rationale"]
         if self.labelled:
             rationales = np.zeros((len(self), CHOICES, CHOICES), np.float32)
             rationales[np.arange(len(self)), self.arrays["answer_label"]] = self.arrays["rationale"]
+        return files | {LEADERBOARD: _leaderboard(self.ids(), self.arrays["answer"], rationales)}
+
+    def explain(self, out: Path) -> None:
+        for task in self.tasks:
+            print_analysis(task, self.analysis(task))
+        path = out / LEADERBOARD
+        if len(self.tasks) == 1:
+            say("Q→AR and the leaderboard file need an answer and a rationale model.")
+            return
+        if self.labelled:
             say(f"In {path}, rationales are scored under the true answer. Other columns hold 0.25.")
         else:
             say(f"These questions have no labels. Submit {path} to the VCR leaderboard.")
-        _write_leaderboard(path, self.ids(), self.arrays["answer"], rationales)
-        return self.metrics()
+        if formulas := [name for name in self.ids() if FORMULA.match(name)]:
+            say(
+                f"A spreadsheet would run these ids as formulas, so in {path} they begin with an "
+                f"apostrophe: {listing(formulas, 3)}. scores.npz has them unchanged."
+            )
 
 
 def _describe(reader: "ItemReader") -> Described:
@@ -120,15 +127,17 @@ def _describe(reader: "ItemReader") -> Described:
             question["annot_id"],
             record["image"],
             question_type(question["tokens"]),
+            options_hash([question["answers"], question["rationales"]]),
         )
         for record in map(split.read_json, range(split.manifest.samples))
         for question in record["questions"]
     )
-    _, ids, images, types = zip(*rows, strict=True)
+    _, ids, images, types, hashes = zip(*rows, strict=True)
     arrays = {f"{task}_label": split.items[task]["label"][: len(ids)] for task in TASKS} | {
         "annot_id": np.array(ids),
         "image_id": np.array(images),
         "question_type": np.array(types),
+        TEXT_HASH: np.array(hashes, np.uint32),
         f"{reader.task}_tags": _tag_counts(reader).reshape(len(ids), -1, 2, 1 + CHOICES),
     }
     answers = arrays["answer_label"]
@@ -171,11 +180,9 @@ def _example(reader: "ItemReader", item: int, answer: int) -> list[list[tuple[st
     ]
 
 
-def _write_leaderboard(path: Path, ids: list[str], answers: Array, rationales: Array) -> None:
+def _leaderboard(ids: list[str], answers: Array, rationales: Array) -> bytes:
     """From logits [questions, 4] and [questions, assumed answer, 4]."""
     rows = softmax(np.concatenate([answers[:, None], rationales], 1)).reshape(len(ids), -1).tolist()
     groups = ["answer", *(f"rationale_conditioned_on_a{a}" for a in range(CHOICES))]
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["annot_id", *(f"{group}_{i}" for group in groups for i in range(CHOICES))])
-        writer.writerows([name, *row] for name, row in zip(ids, rows, strict=True))
+    head = ["annot_id", *(f"{group}_{i}" for group in groups for i in range(CHOICES))]
+    return csv_bytes([head, *([name, *row] for name, row in zip(ids, rows, strict=True))])

@@ -59,8 +59,11 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
 
 def blank_config(recipe: VcrRecipe) -> Config:
     """On inputs of the paper's widths."""
-    defaults = Config(mlp_width=R2C_MLP_WIDTH) if recipe.head == "r2c" else Config()
-    return replace(defaults, cnn=recipe.cnn, **_asked(recipe))
+    return replace(paper_sizes(recipe.head), cnn=recipe.cnn, **_asked(recipe))
+
+
+def paper_sizes(head: str | None) -> Config:
+    return Config(mlp_width=R2C_MLP_WIDTH) if head == "r2c" else Config()
 
 
 def _asked(recipe: VcrRecipe) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Writes an encoder for the released code of VisDial-BERT."""
 
-import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from vlfast.data.saving import json_bytes
 from vlfast.data.sources import VISUAL_GENOME
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint
@@ -23,9 +24,11 @@ def export(folder: Path, out: Path) -> list[str]:
             "weights and score with them wrongly. Convert the model by training on with "
             f"--attention joint --init {folder}, and export that run."
         )
-    write_released(export_weights(checkpoint.weights, config), out / "model.pt")
-    (out / "model_config.json").write_text(json.dumps(export_config(config), indent=2) + "\n")
-    checkpoint.tokenizer.save(out)
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint.tokenizer.save(Path(scratch))
+        beside = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    beside["model_config.json"] = json_bytes(export_config(config))
+    write_released(export_weights(checkpoint.weights, config), out / "model.pt", beside)
 
     paper = InputSettings()
     text, bert = (export_config(replace(c, two_stream=False)) for c in (config, EncoderConfig()))

@@ -1,10 +1,13 @@
 """VisDial's saved scores, and the sweep between two models. It imports no torch."""
 
+import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,20 +17,23 @@ from vlfast.errors import InputError
 from vlfast.metrics import metrics_by_round, option_ranks, round_metrics
 from vlfast.scores import (
     EVALUATE_AGAIN,
-    SCORES,
+    TEXT_HASH,
+    TOKEN_HASH,
     Array,
+    Files,
     Scores,
     join,
     mix,
+    options_hash,
     require_confidence,
     sample,
     softmax,
 )
 from vlfast.visdial.annotations import join_dense, read_dense, read_dialogs
-from vlfast.visdial.submission import read_ranks, write_ranks
+from vlfast.visdial.submission import ranks_bytes, read_ranks
 
-SMALL_MEMBERS = "relevance", "json"
-SWEEP = "sweep.json"
+SMALL_MEMBERS = "relevance", "json", "tokens", "offsets"
+RANKS, SWEEP = "ranks.json", "sweep.json"
 # Finer at the ends: a small share of a confident model already reorders a diffuse one's options.
 SWEEP_WEIGHTS = (0.0, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)), 0.95, 0.98, 0.99, 1.0)
 
@@ -55,12 +61,13 @@ class RoundScores(Scores):
         rows = np.full(len(scores), -1, np.int32)
         rows[dense] = np.arange(len(dense))
         answers: dict[str, int] = {}
-        option_text = [
-            [answers.setdefault(option, len(answers)) for option in turn["options"]]
-            for item in dense.tolist()
-            for turn in dialog(item)["dialog"]
-            if turn["round_id"] == table["round_id"][item]
-        ]
+        option_text, hashes = [], np.zeros(len(scores), np.uint32)
+        for item, number in enumerate(table["round_id"].tolist()):
+            (turn,) = (turn for turn in dialog(item)["dialog"] if turn["round_id"] == number)
+            if "options" in turn:
+                hashes[item] = options_hash(turn["options"])
+            if rows[item] >= 0:
+                option_text.append([answers.setdefault(o, len(answers)) for o in turn["options"]])
         answered = np.flatnonzero(table["gt_index"] >= 0)
         images, firsts = np.unique(table["image_id"][answered], return_index=True)
         examples = [dialog(item) for item in answered[firsts[sample(images.tolist())]].tolist()]
@@ -70,6 +77,7 @@ class RoundScores(Scores):
         arrays = {name: table[name] for name in ("image_id", "round_id", "gt_index")} | {
             "scores": scores,
             "dense": rows,
+            TEXT_HASH: hashes,
             "relevance": np.asarray(relevance, np.float32).reshape(shape),
             "option_text": np.array(option_text, np.int32).reshape(shape),
         }
@@ -81,7 +89,9 @@ class RoundScores(Scores):
         table = {name: column[items] for name, column in split.items["rounds"].items()}
         samples = table["sample"]
         relevance = np.array(split.read_each(samples[table["dense"] > 0], "relevance"))
-        scored = cls.of(scores, table, relevance, lambda item: split.read_json(samples[item]))
+        record = functools.lru_cache(1)(split.read_json)
+        scored = cls.of(scores, table, relevance, lambda item: record(samples.item(item)))
+        scored.arrays[TOKEN_HASH] = _token_hashes(split, table, scores.shape[1])
         scored.text["built_options"] = split.manifest.details["built_options"]
         return scored
 
@@ -96,8 +106,8 @@ class RoundScores(Scores):
             dense[joined.rows], relevance = True, joined.values
         table: dict[str, Array] = {"gt_index": dialogs.gt_index, "dense": dense}
         table |= {"image_id": dialogs.scored_image_ids, "round_id": dialogs.scored_round_ids}
-        owners = dialogs.scored_dialogs
-        scored = cls.of(scores, table, relevance, lambda item: dialogs.record(owners[item]))
+        owners, record = dialogs.scored_dialogs, functools.lru_cache(1)(dialogs.record)
+        scored = cls.of(scores, table, relevance, lambda item: record(owners.item(item)))
         return replace(scored, only_ranks=True)
 
     def ids(self) -> list[str]:
@@ -154,19 +164,42 @@ class RoundScores(Scores):
     def metrics(self) -> dict[str, float]:
         return round_metrics(*answered.labelled()) if len(answered := self.answered()) else {}
 
-    def write(self, out: Path) -> dict[str, float]:
-        self.save(out / SCORES)
+    def derived(self) -> Files:
+        if self.only_ranks:  # the user has that file
+            return {}
         ids = self.arrays["image_id"], self.arrays["round_id"]
-        if not self.only_ranks:  # else the user has that file
-            write_ranks(out / "ranks.json", *ids, option_ranks(self.arrays["scores"]))
-        if not (metrics := self.metrics()):
-            say(f"These rounds have no true answers. Submit {out / 'ranks.json'} to EvalAI.")
-        return metrics
+        return {RANKS: ranks_bytes(*ids, option_ranks(self.arrays["scores"]))}
+
+    def explain(self, out: Path) -> None:
+        if not len(self.answered()):
+            say(f"These rounds have no true answers. Submit {out / RANKS} to EvalAI.")
 
     def labelled(self) -> list[Array]:
         """The arguments of `round_metrics`."""
         dense = self.dense() if self.detail() else ()
         return [self.arrays["scores"], self.arrays["gt_index"], *dense]
+
+
+def _token_hashes(split: Split, table: dict[str, Array], options: int) -> NDArray[np.uint32]:
+    @functools.lru_cache(1)
+    def text(sample: int) -> tuple[Array, Array]:
+        return split.read(sample, "tokens").astype(np.int32), split.read(sample, "offsets")
+
+    hashes = []
+    for number, first in zip(table["sample"].tolist(), table["first_option"].tolist(), strict=True):
+        tokens, offsets = text(number)
+        bounds = offsets[first : first + options + 1]
+        hashes.append(zlib.crc32(tokens[bounds[0] : bounds[-1]], zlib.crc32(bounds - bounds[0])))
+    return np.array(hashes, np.uint32)
+
+
+def parse_sweep(content: bytes) -> list[dict[str, float]]:
+    """The rows of a sweep.json, or none if another program wrote it."""
+    try:
+        rows = msgspec.json.decode(content, type=list[dict[str, float]])
+    except msgspec.DecodeError:
+        return []
+    return rows if tuple(row.get("weight") for row in rows) == SWEEP_WEIGHTS else []
 
 
 def sweep(first: RoundScores, second: RoundScores) -> list[dict[str, float]]:

@@ -20,14 +20,11 @@ class _Entry(msgspec.Struct):
     ranks: list[int]
 
 
-def write_ranks(
-    path: Path,
-    image_ids: NDArray[np.integer],
-    round_ids: NDArray[np.integer],
-    ranks: NDArray[np.integer],
-) -> None:
+def ranks_bytes(
+    image_ids: NDArray[np.integer], round_ids: NDArray[np.integer], ranks: NDArray[np.integer]
+) -> bytes:
     entries = map(_Entry, image_ids.tolist(), round_ids.tolist(), ranks.tolist())
-    path.write_bytes(msgspec.json.encode(list(entries)))
+    return msgspec.json.encode(list(entries))
 
 
 def read_ranks(path: Path, dialogs: Dialogs, dialogs_path: Path) -> NDArray[np.float32]:
