@@ -19,7 +19,7 @@ from test_vcr_sharding import GOLDEN, Released, number
 
 from vlfast import shard
 from vlfast.data import features, writer
-from vlfast.data.journal import Partial
+from vlfast.data.partial import Partial
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
@@ -31,6 +31,7 @@ from vlfast.vcr.inputs import VcrInputs
 from vlfast.visdial.sharding import shard_visdial
 
 IMAGES = 12
+TRACED = "data/writer.py", "data/journal.py", "data/partial.py"
 
 
 def spy(monkeypatch, owner, name, before):
@@ -48,7 +49,7 @@ def content(folder):
 
 
 def kept_samples(out):
-    return sum(receipt.shard.samples for receipt in Partial(out, "val").read()[1])
+    return sum(receipt.shard.samples for receipt in Partial(out, "val").journal.read()[1])
 
 
 def interrupt(convert, after):
@@ -60,7 +61,7 @@ def interrupt(convert, after):
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        spy(patch, writer.SplitWriter, "add", press)
+        spy(patch, writer.SplitWriter, "append", press)
         convert()
 
 
@@ -148,7 +149,7 @@ def run_forked(convert, moment=None, signal_number=signal.SIGKILL):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("data/writer.py", "data/journal.py")):
+        if not frame.f_code.co_filename.endswith(TRACED):
             return None
         if event == "line" and next(lines) == moment:
             os.kill(os.getpid(), signal_number)
@@ -159,7 +160,6 @@ def run_forked(convert, moment=None, signal_number=signal.SIGKILL):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
-        writer._npy_header.cache_clear()  # so that every run has the same lines
         sys.settrace(trace)
         convert()
         os.write(writing, b"%d" % next(lines))

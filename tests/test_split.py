@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import os
-import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 from data_files import small_tokenizer
 
-from vlfast.data import reader, tar, writer
+from vlfast.data import shard_files, tar, writer
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
@@ -48,7 +47,7 @@ def data(tmp_path, monkeypatch):
 
 
 def test_threads_read_back_every_member_through_few_files(data, monkeypatch):
-    monkeypatch.setattr(reader, "OPEN_FILES", 2)
+    monkeypatch.setattr(shard_files, "OPEN_FILES", 2)
     split = Split(data, "train")
     manifest = split.manifest
     assert (manifest.method, manifest.samples, manifest.details) == ("test", 30, {"options": 4})
@@ -146,19 +145,6 @@ def test_a_full_disk_leaves_no_split(tmp_path, monkeypatch):
     assert not Split.exists(tmp_path, "val")
 
 
-def test_what_a_killed_conversion_leaves_is_recovered(data):
-    shutil.copytree(data / "train", data / ".train.partial")
-    (data / "train").rename(data / ".train.old")
-    with pytest.raises(InputError, match="has no splits"):
-        Split(data, "train")
-    with pytest.raises(InputError, match="--overwrite"), write_split(data, "train"):
-        pass
-    assert Split.exists(data, "train")
-    with write_split(data, "train", overwrite=True) as split:
-        fill(split)
-    assert [path.name for path in data.iterdir() if path.is_dir()] == ["train"]
-
-
 def test_other_files_and_other_writers_are_safe(data):
     (data / "train" / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match=r"holds notes\.txt"), write_split(data, "train", True):
@@ -189,7 +175,7 @@ def test_missing_splits(data):
         ("index.safetensors", None, "missing or damaged"),
         ("index.safetensors", lambda content: content[:-1] + b"\7", "missing or damaged"),
         ("manifest.json", lambda content: content[:100], "truncated"),
-        ("manifest.json", lambda content: b'{"format_version": 2}', "format version 2"),
+        ("manifest.json", lambda content: b'{"format_version": 3}', "format version 3"),
         ("manifest.json", lambda content: b'{"format_version": 1}', "missing required field"),
     ],
 )
@@ -207,13 +193,13 @@ def test_a_shard_cut_while_open(data):
     split = Split(data, "train")
     split.read(0, "features")
     os.truncate(split.folder / "shard-000000.tar", 100)
-    with pytest.raises(InputError, match="ends within sample 0"):
+    with pytest.raises(InputError, match=r"000000\.tar is damaged.* sample 0 "):
         split.read(0, "features")
 
 
 @pytest.mark.parametrize("files", [1, 3, 64])
 def test_a_batch_equals_many_reads(data, files, monkeypatch):
-    monkeypatch.setattr(reader, "GATHERED_FILES", files)
+    monkeypatch.setattr(shard_files, "GATHERED_FILES", files)
     split, random = Split(data, "train"), np.random.default_rng(files)
     for size, member in itertools.product([0, 1, 50], ["features", "tokens"]):
         samples = random.integers(SAMPLES, size=size)
@@ -244,5 +230,5 @@ def test_gathering_equals_many_reads(data):
         split.gather("features", samples, starts, counts, out[:-4])
     for shard in (data / "train").glob("*.tar"):
         os.truncate(shard, 0)
-    with pytest.raises(InputError, match=f"ends within sample {samples[counts > 0][0]}"):
+    with pytest.raises(InputError, match=f"damaged.* sample {samples[counts > 0][0]} "):
         split.gather("features", samples, starts, counts, out)

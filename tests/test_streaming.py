@@ -32,6 +32,7 @@ from vlfast.arguments import parse_recipe
 from vlfast.data import download, writer
 from vlfast.data.address import locate
 from vlfast.data.cache import Cache, Entry
+from vlfast.data.manifest import Manifest
 from vlfast.data.order import Order
 from vlfast.data.reader import Split
 from vlfast.data.remote import FETCHER
@@ -268,6 +269,10 @@ def test_only_a_clear_answer_means_that_a_split_is_absent(root, monkeypatch, fau
             Split.exists(server.url, "val")
 
 
+def with_a_path_for_a_checksum(content):
+    return replace(Manifest.parse(content, ""), index_sha256="../index").to_json()
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
@@ -275,7 +280,8 @@ def test_only_a_clear_answer_means_that_a_split_is_absent(root, monkeypatch, fau
         (SHARD, lambda content: content[:-1], "but its manifest says"),
         (SHARD, lambda content: content + b"!", "more than"),
         ("train/index.safetensors", lambda content: content[:-1] + b"!", "SHA-256"),
-        ("train/manifest.json", lambda c: c.replace(b'256": "', b'256": "../'), "hexadecimal"),
+        ("train/manifest.json", lambda c: c.replace(b'256": "', b'256": "0'), "damaged"),
+        ("train/manifest.json", with_a_path_for_a_checksum, "hexadecimal"),
     ],
 )
 def test_a_corrupt_file_is_never_used(root, tmp_path, file, damage, message):
@@ -323,8 +329,9 @@ def entry(letter):
 
 def test_eviction_spares_readers_claims_and_other_files(tmp_path):
     cache = Cache(tmp_path, 20)
-    for name in "notes.txt", "e" * 64 + ".fill", "e" * 64 + ".part", "f" * 64 + ".claim":
-        (tmp_path / name).write_text("1000")  # a user's file, and what a killed run left
+    (tmp_path / "notes.txt").write_text("1000")
+    for letter, suffix in ("e", ".fill"), ("e", ".part"), ("f", ".claim"):  # of a killed run
+        cache.path(letter * 64).with_suffix(suffix).write_text("1000")
 
     def present():
         return "".join(sorted(path.name[0] for path in tmp_path.glob("[!.]*")))
@@ -337,7 +344,7 @@ def test_eviction_spares_readers_claims_and_other_files(tmp_path):
     with cache.claims() as claim:
         claim(["a" * 64, "c" * 64])
         cache.fetch_ahead(entry("b"), iter([True, False]).__next__)
-        assert [(tmp_path / (key * 64)).exists() for key in "abc"] == [True, False, True]
+        assert [cache.path(key * 64).exists() for key in "abc"] == [True, False, True]
         cache.open(entry("b")).close()  # or two runs could wait for each other for ever
     assert present() in ("abn", "bcn")
 
@@ -412,7 +419,7 @@ def test_an_index_stays_while_its_split_is_open(root, tmp_path):
         data = locate(server.url, tmp_path, room(root, 2))
         split = Split(data, "train")
         indexes = Cache(tmp_path / "indexes", 0, strict=False)
-        path = indexes.folder / split.manifest.index_sha256
+        path = indexes.path(split.manifest.index_sha256)
         indexes.open(entry("a")).close()
         assert path.exists()
         del split

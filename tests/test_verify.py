@@ -1,10 +1,10 @@
 """The commands `verify` and `inspect`."""
 
 import hashlib
-import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import safetensors.numpy
@@ -13,6 +13,7 @@ from test_split import arrays, fill
 
 from vlfast import shard
 from vlfast.data import writer
+from vlfast.data.manifest import Manifest
 from vlfast.data.reader import Split
 from vlfast.data.writer import write_split
 
@@ -67,20 +68,21 @@ def test_every_bad_file_is_named(data, run):
         ("spans/features", (0, 1), 1000, "features of sample 0 outside shard-000000"),
         ("spans/json", (3, 0), -1, "json of sample 3 outside"),
         ("items/pairs/sample", 5, 30, "pairs that name no sample"),
+        ("checksums", 2, 0, "checksums of the shards' pages"),
         ("spans/tokens", None, None, "one span of tokens a sample"),
         ("items/pairs/sample", None, None, "the 60 rows of the table pairs"),
     ],
 )
 def test_an_index_that_is_wrong_under_its_checksum(data, run, key, place, value, message):
-    path, manifest = data / "val/index.safetensors", data / "val/manifest.json"
+    path, manifest = data / "val/index.safetensors", Manifest.read(data / "val")
     index = safetensors.numpy.load_file(path)
     if place is None:
         index[key] = index[key][1:]
     else:
         index[key][place] = value
     safetensors.numpy.save_file(index, path)
-    checksum = {"index_sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | checksum))
+    manifest = replace(manifest, index_sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    (data / "val/manifest.json").write_bytes(manifest.to_json())
     with pytest.raises(SystemExit, match=f"val/index.safetensors .*{message}"):
         run("verify", data)
 

@@ -9,7 +9,9 @@ import numpy as np
 import safetensors.numpy
 import tyro
 
+from vlfast.data.checksums import Checksums
 from vlfast.data.files import file_sha256
+from vlfast.data.index import CHECKSUMS
 from vlfast.data.manifest import FORMAT_VERSION, INDEX, MANIFEST, Manifest, Shard, shard_name
 from vlfast.data.order import Order
 from vlfast.data.reader import Split
@@ -27,8 +29,11 @@ def write(folder: Path, samples: int) -> None:
     numbers = np.arange(samples, dtype=np.int32)
     index = {f"spans/{member}": spans for member in MEMBERS}
     index |= {f"items/captions/{name}": numbers for name in ("sample", *range(1, COLUMNS))}
-    safetensors.numpy.save_file(index, folder / INDEX)
     counts = np.bincount(numbers // SHARD_SAMPLES).tolist()
+    checksums = Checksums()
+    checksums.update(b"0")
+    index[CHECKSUMS] = checksums.pages.repeat(len(counts))
+    safetensors.numpy.save_file(index, folder / INDEX)
     for number in range(len(counts)):
         (folder / shard_name(number)).write_text("0")
     shards = tuple(Shard(count, 1, "") for count in counts)

@@ -1,15 +1,16 @@
 """A folder of bounded size, shared by threads and processes through `flock`.
 
-    KEY          complete content; whoever reads it holds a shared lock, which bars its eviction
-    KEY.part     content on its way, renamed once it is checked
-    KEY.fill     locked by the one who writes KEY.part; it holds the bytes reserved
-    ID.claim     locked by a reader; it lists the keys that the reader will soon need
-    .lock        held while any of these is created, counted or removed
+    KEY-vlfast         complete content; a reader holds a shared lock, which bars its eviction
+    KEY-vlfast.part    content on its way, renamed once it is checked
+    KEY-vlfast.fill    locked by the one who writes the part; it holds the bytes reserved
+    ID-vlfast.claim    locked by a reader; it lists the files that the reader will soon need
+    .lock              held while any of these is created, counted or removed
 
 Locks end with their process, so what a killed run leaves is recognised and removed.
 """
 
 import fcntl
+import hashlib
 import os
 import re
 import secrets
@@ -23,7 +24,8 @@ from pathlib import Path
 from vlfast.console import say_once
 
 KEY = re.compile(r"[0-9a-f]{64}")
-OURS = re.compile(rf"({KEY.pattern})(|\.fill|\.claim)")  # nothing else is counted or removed
+MARK = "-vlfast"  # since other programs also name files by their SHA-256
+OURS = re.compile(rf"{KEY.pattern}{MARK}(|\.fill|\.claim)")  # nothing else is counted or removed
 POLL_SECONDS = 0.05
 
 
@@ -34,6 +36,29 @@ class Entry:
     write: Callable[[Path], None]  # writes the right content, or raises
     is_intact: Callable[[Path], bool]
 
+    @classmethod
+    def sealed(cls, key: str, size: int, write: Callable[[Path], None]) -> "Entry":
+        """For content whose hash is not known beforehand. The hash follows its `size` bytes."""
+
+        def seal(path: Path) -> bytes:
+            digest = hashlib.sha256(key.encode())
+            with path.open("rb") as file:
+                while piece := file.read(min(size - file.tell(), 1 << 20)):
+                    digest.update(piece)
+            return digest.digest()
+
+        def write_sealed(path: Path) -> None:
+            write(path)
+            with path.open("ab") as file:
+                file.write(seal(path))
+
+        def is_intact(path: Path) -> bool:
+            with path.open("rb") as file:
+                file.seek(size)
+                return file.read() == seal(path)
+
+        return cls(key, size + hashlib.sha256().digest_size, write_sealed, is_intact)
+
 
 class Cache:
     """Unless `strict`, files in use may take it past its capacity, and nobody waits for room."""
@@ -43,6 +68,9 @@ class Cache:
         self.folder, self.capacity, self._strict = folder.absolute(), capacity, strict
         self._checked: set[str] = set()
 
+    def path(self, key: str) -> Path:
+        return self.folder / f"{key}{MARK}"
+
     def open(self, entry: Entry) -> FileIO:
         """The content, which stays in the cache until the file is closed."""
         while (file := self.try_open(entry)) is None:
@@ -51,13 +79,13 @@ class Cache:
 
     def open_checked(self, entry: Entry) -> FileIO | None:
         """Never waits: None unless the content is here, and this process has checked it."""
-        return _pinned(self.folder / entry.key) if entry.key in self._checked else None
+        return _pinned(self.path(entry.key)) if entry.key in self._checked else None
 
     def try_open(self, entry: Entry) -> FileIO | None:
         """None if there is no room yet, even after evicting what others have claimed."""
         if file := self.open_checked(entry):
             return file
-        path = self.folder / entry.key
+        path = self.path(entry.key)
         fill = path.with_suffix(".fill")
         while True:
             with self._guard():
@@ -88,7 +116,7 @@ class Cache:
         The caller may fall far behind its reader at any point. So `wanted` is asked under the
         guard, where nothing is evicted meanwhile, and no file is held against eviction.
         """
-        path = self.folder / entry.key
+        path = self.path(entry.key)
         while True:
             with self._guard():
                 if not wanted():
@@ -110,15 +138,15 @@ class Cache:
     @contextmanager
     def claims(self) -> Iterator[Callable[[Iterable[str]], None]]:
         """Gives a function that sets which keys this reader needs next."""
-        path = self.folder / f"{secrets.token_hex(32)}.claim"
+        path = self.path(secrets.token_hex(32)).with_suffix(".claim")
 
         def claim(keys: Iterable[str]) -> None:
-            keys = list(keys)
+            files = [self.path(key) for key in keys]
             with self._guard():
-                path.write_text(" ".join(keys))
-                for key in keys:
+                path.write_text(" ".join(file.name for file in files))
+                for file in files:
                     with suppress(FileNotFoundError):
-                        os.utime(self.folder / key)
+                        os.utime(file)
 
         with self._guard():
             lock = _locked(path)
@@ -134,14 +162,14 @@ class Cache:
 
     def _reserve(self, entry: Entry) -> FileIO:
         """Under the guard. Returns the lock that `_filled` needs."""
-        fill = self.folder / f"{entry.key}.fill"
+        fill = self.path(entry.key).with_suffix(".fill")
         fill.write_text(str(entry.size))
         return _locked(fill)
 
     @contextmanager
     def _filled(self, entry: Entry, lock: FileIO) -> Iterator[None]:
         """Writes the content. The block runs under the guard, so before it can be evicted."""
-        path = self.folder / entry.key
+        path = self.path(entry.key)
         fill, part = path.with_suffix(".fill"), path.with_suffix(".part")
         with lock:
             try:

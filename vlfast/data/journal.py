@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from vlfast.data.manifest import Member, Shard
 
 Job = dict[str, str]  # a digest of each thing that decides the shards, by a name for messages
+LAYOUT = "format"  # the name in every job that stands for how the tars are laid out
 
 
 class Receipt(msgspec.Struct):
@@ -42,40 +43,6 @@ class PerSample:
         return _describe(self.rows[start : start + count])
 
 
-class Partial:
-    """The hidden folder in which a split is made."""
-
-    def __init__(self, data_dir: Path, name: str) -> None:
-        self.folder = data_dir / f".{name}.partial"
-        self.split = self.folder / "split"  # moves out when it is complete
-        self._journal = self.folder / "journal.jsonl"
-
-    @staticmethod
-    def names(data_dir: Path) -> list[str]:
-        """The splits whose conversion has begun and not ended."""
-        return sorted(path.parent.stem[1:] for path in data_dir.glob(".*.partial/split"))
-
-    def read(self) -> tuple[Job, list[Receipt]]:
-        job: Job = {}
-        receipts = []
-        unreadable = FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError
-        with suppress(*unreadable), self._journal.open("rb") as file:
-            job = msgspec.json.decode(file.readline(), type=Job)
-            for line in file:
-                receipts.append(msgspec.json.decode(line, type=Receipt))
-        return job, receipts
-
-    def keep(self, lines: list[Job | Receipt]) -> None:
-        """Cuts the journal to these, its first lines. That takes no room on a full disk."""
-        os.truncate(self._journal, sum(len(_line(entry)) for entry in lines))
-
-    def append(self, entry: Job | Receipt) -> None:
-        with self._journal.open("ab") as file:
-            file.write(_line(entry))
-            file.flush()
-            os.fsync(file.fileno())
-
-
 def digests(values: Mapping[str, Any]) -> Job:
     """A path counts by where it leads, its size and its times: features are too large to hash."""
     return {
@@ -91,6 +58,31 @@ def _describe(value: Any) -> Any:
         return None  # its reader explains that
     status = value.stat()  # ctime too, since copies and archives can restore the mtime
     return os.fsencode(value.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> tuple[Job, list[Receipt]]:
+        job: Job = {}
+        receipts = []
+        unreadable = FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError
+        with suppress(*unreadable), self.path.open("rb") as file:
+            job = msgspec.json.decode(file.readline(), type=Job)
+            for line in file:
+                receipts.append(msgspec.json.decode(line, type=Receipt))
+        return job, receipts
+
+    def keep(self, lines: list[Job | Receipt]) -> None:
+        """Cuts the journal to these, its first lines. That takes no room on a full disk."""
+        os.truncate(self.path, sum(len(_line(entry)) for entry in lines))
+
+    def append(self, entry: Job | Receipt) -> None:
+        with self.path.open("ab") as file:
+            file.write(_line(entry))
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _line(entry: Job | Receipt) -> bytes:

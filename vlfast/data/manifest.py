@@ -2,18 +2,25 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from vlfast.data.files import decode_json
 from vlfast.data.sources import source_identity
 from vlfast.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no checksums of pages, and none of the manifest itself
 MANIFEST = "manifest.json"
 INDEX = "index.safetensors"
 SHARD_AGAIN = "Copy the split again, or shard it again with --overwrite."
+DELETE_FIRST = "Copy the split again, or delete it and shard it again."  # without a valid manifest
+SEAL = "manifest_sha256"  # of the file's other fields
+# What a fingerprint covers. Runs save it, so a field that is added later stays out.
+CONTENT = (
+    *("format_version", "method", "samples", "items", "vocabulary_hash", "details", "members"),
+    *("index_sha256", "shards"),
+)
 
 
 def shard_name(shard: int) -> str:
@@ -33,6 +40,13 @@ class Member:
 
     dtype: str
     row_shape: tuple[int, ...]
+
+
+class _Details(dict[str, Any]):
+    where = MANIFEST
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(f"{self.where} is damaged: its details lack {name!r}. {DELETE_FIRST}")
 
 
 @dataclass(frozen=True)
@@ -60,11 +74,12 @@ class Manifest:
     @property
     def fingerprint(self) -> str:
         """A hash of the content, the same wherever the split and its inputs were."""
-        content = asdict(self) | {  # either name may hold a path
+        content = {name: value for name, value in asdict(self).items() if name in CONTENT}
+        content |= {  # either name may hold a path
             "tokenizer": None,
             "feature_source": source_identity(self.feature_source),
         }
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return _sha256(content)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -76,16 +91,35 @@ class Manifest:
 
     @classmethod
     def parse(cls, content: bytes, where: str) -> "Manifest":
-        version = decode_json(content, dict, where, SHARD_AGAIN).get("format_version")
-        if version != FORMAT_VERSION:
+        fields = decode_json(content, dict, where, DELETE_FIRST)
+        version, seal = fields.get("format_version"), fields.pop(SEAL, None)
+        if seal is not None and seal != _sha256(fields):
+            raise InputError(f"{where} is damaged, or has been edited. {DELETE_FIRST}")
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"{where} has format version {version}, but this vlfast reads version "
+                f"{where} has format version {version}, but this vlfast reads versions 1 to "
                 f"{FORMAT_VERSION}. Upgrade vlfast, or shard the data again with this one."
             )
-        return decode_json(content, cls, where, SHARD_AGAIN)
+        manifest: Manifest = decode_json(content, cls, where, DELETE_FIRST)
+        if seal is None and version != 1:
+            raise InputError(f"{where} is damaged: it has no {SEAL}. {DELETE_FIRST}")
+        counts = [shard.samples for shard in manifest.shards]
+        if sum(counts) != manifest.samples or min(counts, default=0) < 0:
+            raise InputError(
+                f"{where} counts {manifest.samples:,} samples, but its shards do not. "
+                + DELETE_FIRST
+            )
+        details = _Details(manifest.details)
+        details.where = where
+        return replace(manifest, details=details)
 
     def to_json(self) -> bytes:
-        return json.dumps(asdict(self), indent=2).encode() + b"\n"
+        fields = json.loads(json.dumps(asdict(self)))  # as `parse` will see them
+        return json.dumps(fields | {SEAL: _sha256(fields)}, indent=2).encode() + b"\n"
 
     def _width(self, member: str) -> int | None:
         return self.members[member].row_shape[-1] if member in self.members else None
+
+
+def _sha256(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

@@ -1,11 +1,8 @@
-"""Reads any member of any sample with one system call, from any thread."""
+"""Reads and checks any member of any sample with one system call, from any thread."""
 
-import functools
 import itertools
 import math
 import mmap
-import os
-import weakref
 from collections.abc import Generator, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
@@ -20,28 +17,16 @@ from vlfast.console import progress
 from vlfast.data.address import Address, Location, locate
 from vlfast.data.download import fetch_json
 from vlfast.data.files import file_sha256, listing
-from vlfast.data.index import map_index
-from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
+from vlfast.data.index import index_problems, map_index
+from vlfast.data.manifest import DELETE_FIRST, INDEX, MANIFEST, SHARD_AGAIN, Manifest, shard_name
 from vlfast.data.order import Order, Stage
 from vlfast.data.remote import RemoteFiles
+from vlfast.data.shard_files import ShardFiles, require_size
 from vlfast.errors import InputError
-from vlfast.ops.dispatch import extension
 
 T = TypeVar("T")
 
 SWEEP_SAMPLES = 128
-OPEN_FILES = 192  # per split; VisDial train with features has about 150 shards
-GATHERED_FILES = 64  # that one thread may keep open besides
-
-
-class _ShardFile:
-    """Closes with its last reference, so eviction never closes it under a reading thread."""
-
-    def __init__(self, folder: Path, shards: tuple[Shard, ...], shard: int) -> None:
-        path = folder / shard_name(shard)
-        _check_size(path, shards[shard])
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
 
 
 class Split:
@@ -66,15 +51,15 @@ class Split:
                 raise InputError(_no_split(data_dir, name))
             self.manifest = Manifest.read(self.folder)
             index = _checked_index(self.folder, self.manifest)
-            self._open = functools.lru_cache(OPEN_FILES)(
-                functools.partial(_ShardFile, self.folder.absolute(), self.manifest.shards)
-            )
         with index:
             arrays = map_index(index)
-        shards = self.manifest.shards
-        self.sample_shards: NDArray[np.int32] = np.repeat(
-            np.arange(len(shards), dtype=np.int32), [shard.samples for shard in shards]
-        )
+        if self.manifest.format_version == 1:  # whose manifest has no checksum of its own
+            for problem in index_problems(arrays, self.manifest):
+                raise InputError(
+                    f"{self.folder / MANIFEST} is damaged: the index {problem}. {DELETE_FIRST}"
+                )
+        self._files = ShardFiles(self.folder, self.manifest, arrays, self._remote)
+        self.sample_shards = self._files.sample_shards
 
         self.items: dict[str, dict[str, NDArray[Any]]] = {name: {} for name in self.manifest.items}
         self._spans: dict[str, NDArray[np.int64]] = {}  # [samples, 2]: first byte, rows
@@ -112,16 +97,7 @@ class Split:
             held, ends = self._held[member]
             return held[ends[sample] - rows + start :][:count].copy()
         values = np.empty((count, *row_shape), dtype)
-        offset += int(start) * values.strides[0]
-        shard = self.sample_shards.item(sample)
-        if self._remote:
-            with self._remote.shard(shard) as cached:
-                size = os.preadv(cached.fileno(), [values.data], offset)
-        else:
-            file = self._open(shard)
-            size = os.preadv(file.descriptor, [values.data], offset)
-        if size != values.nbytes:
-            raise self._cut_short(sample)
+        self._files.read(sample, offset + int(start) * values.strides[0], values)
         return values
 
     def gather(
@@ -137,25 +113,9 @@ class Split:
         if (out.dtype, out.shape[1:]) != self._layouts[member]:
             raise ValueError(f"{member} does not fit {out.dtype} {out.shape}")
         out[counts.sum() :] = 0
-        shards, which = np.unique(self.sample_shards[samples], return_inverse=True)
-        spans = np.stack([which, starts, counts, counts.cumsum() - counts], 1, dtype=np.int64)
-        spans[:, 1:] *= out.itemsize * math.prod(out.shape[1:])
-        spans[:, 1] += offsets
-
-        def read(chosen: Indices, descriptors: Indices | int) -> None:
-            spans[chosen, 0] = descriptors
-            if (short := extension.read_spans(spans[chosen], out.view(np.uint8))) >= 0:
-                raise self._cut_short(samples[chosen[short]])
-
-        if self._remote:  # whose cache may not hold all these shards at once
-            for number, shard in enumerate(shards.tolist()):
-                with self._remote.shard(shard) as cached:
-                    read(np.flatnonzero(which == number), cached.fileno())
-        else:
-            for first in range(0, len(shards), GATHERED_FILES):
-                files = [self._open(shard) for shard in shards[first:][:GATHERED_FILES].tolist()]
-                chosen = np.flatnonzero(which // GATHERED_FILES == first // GATHERED_FILES)
-                read(chosen, np.array([file.descriptor for file in files])[which[chosen] - first])
+        row_bytes = out.itemsize * math.prod(out.shape[1:])
+        starts, counts = (np.multiply(n, row_bytes, dtype=np.int64) for n in (starts, counts))
+        self._files.gather(samples, offsets + starts, counts, out)
 
     def read_each(
         self,
@@ -208,11 +168,9 @@ class Split:
                         file.seek(places[name])
                         for sample in group:
                             places[name] += file.write(self.read(sample, name).tobytes())
-                file.flush()
-                os.fsync(file.fileno())  # no checksum would show what a power cut lost
 
         with self._remote.extract(" ".join(members), layout.itemsize, write) as file:
-            held = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout)
+            held = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), layout, 1)
         self._held |= {name: (held[name][0], self.rows(name).cumsum()) for name in members}
 
     def sweep(self, samples: Indices, title: str) -> Iterator[list[int]]:
@@ -252,27 +210,14 @@ class Split:
         if self._remote:
             self._remote.require_windows(order.shards.tolist(), order.window)
 
-    def _cut_short(self, sample: int) -> InputError:
-        path = self.folder / shard_name(self.sample_shards.item(sample))
-        return InputError(f"{path} ends within sample {sample}. {SHARD_AGAIN}")
-
 
 def _checked_index(folder: Path, manifest: Manifest) -> FileIO:
     for number, shard in enumerate(manifest.shards):
-        _check_size(folder / shard_name(number), shard)
+        require_size(folder / shard_name(number), shard)
     path = folder / INDEX
     if not path.is_file() or file_sha256(path) != manifest.index_sha256:
         raise InputError(f"{path} is missing or damaged. {SHARD_AGAIN}")
     return FileIO(path)
-
-
-def _check_size(path: Path, shard: Shard) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is missing. {SHARD_AGAIN}")
-    if (size := path.stat().st_size) != shard.size:
-        raise InputError(
-            f"{path} has {size:,} bytes, but its manifest says {shard.size:,}. {SHARD_AGAIN}"
-        )
 
 
 def _no_split(data_dir: Path, name: str) -> str:

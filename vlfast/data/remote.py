@@ -57,7 +57,7 @@ class RemoteFiles:
     def extract(self, name: str, size: int, write: Callable[[Path], None]) -> FileIO:
         """A file that is made from the shards once for the node, and kept with the indexes."""
         key = hashlib.sha256(f"{self._manifest.fingerprint} {name}".encode()).hexdigest()
-        return self._indexes.open(Entry(key, size, write, lambda path: path.stat().st_size == size))
+        return self._indexes.open(Entry.sealed(key, size, write))
 
     def shard(self, number: int) -> FileIO:
         """Raises `Abandoned` if a signal comes before the shard."""

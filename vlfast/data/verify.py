@@ -1,18 +1,18 @@
 """Checks every byte of a data set against its manifests."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from vlfast.console import progress
+from vlfast.data.checksums import Checksums
 from vlfast.data.files import file_sha256, listing
-from vlfast.data.journal import Partial
-from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Member, shard_name
+from vlfast.data.index import CHECKSUMS, index_problems
+from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
+from vlfast.data.partial import Partial
+from vlfast.data.shard_files import WRONG_SHA256, size_problem
 from vlfast.errors import InputError
 
 
@@ -51,22 +51,24 @@ def verify_splits(data_dir: Path, only: str | None = None) -> None:
         raise InputError("\n  ".join([f"{data_dir} did not pass.", *problems]))
 
 
-def file_problem(path: Path, sha256: str, size: int | None = None) -> str | None:
+def check_shard(path: Path, shard: Shard) -> Checksums | str:
+    """The shard's checksums if it is as its manifest says, or else what is wrong."""
     try:
-        if size not in (None, found := path.stat().st_size):
-            return f"{path} has {found:,} bytes, but its manifest says {size:,}."
-        if file_sha256(path) != sha256:
-            return f"{path} does not have the SHA-256 that its manifest gives."
+        with path.open("rb") as file:
+            if problem := size_problem(path, shard):
+                return problem
+            checksums = Checksums.of_file(file.fileno())
     except OSError as error:
         return f"{path} cannot be read: {error.strerror}."
-    return None
+    return checksums if checksums.sha256 == shard.sha256 else f"{path} {WRONG_SHA256}"
 
 
 def _unfinished(data_dir: Path, name: str) -> str:
     partial = Partial(data_dir, name)
+    done = len(partial.journal.read()[1])
     return (
-        f"The conversion of {data_dir / name} is unfinished, with {len(partial.read()[1])} shards "
-        f"done. Unless it is still running, repeat its command or delete {partial.folder}."
+        f"The conversion of {data_dir / name} is unfinished, with {done} shards done. "
+        f"Unless it is still running, repeat its command or delete {partial.folder}."
     )
 
 
@@ -74,49 +76,23 @@ def _split_problems(folder: Path) -> Iterator[str]:
     try:
         manifest = Manifest.read(folder)
     except InputError as error:
-        yield str(error).removesuffix(SHARD_AGAIN).strip()
+        yield str(error)
         return
-    counts = [shard.samples for shard in manifest.shards]
-    if sum(counts) != manifest.samples or min(counts, default=0) < 0:
-        yield f"{folder / MANIFEST} counts {manifest.samples:,} samples, but its shards do not."
-    elif problem := file_problem(folder / INDEX, manifest.index_sha256):
-        yield problem
+    index, pages = {}, []
+    if not (path := folder / INDEX).is_file():
+        yield f"{path} is missing."
+    elif file_sha256(path) != manifest.index_sha256:
+        yield f"{path} {WRONG_SHA256}"
     else:
-        index = safetensors.numpy.load_file(folder / INDEX)
-        for problem in *_span_problems(index, manifest), *_table_problems(index, manifest):
-            yield f"{folder / INDEX} {problem}."
-    with progress(f"Verifying {folder.name}", len(counts), "shards") as advance:
+        index = safetensors.numpy.load_file(path)
+        yield from (f"{path} {problem}." for problem in index_problems(index, manifest))
+    with progress(f"Verifying {folder.name}", len(manifest.shards), "shards") as advance:
         for number, shard in enumerate(manifest.shards):
-            if problem := file_problem(folder / shard_name(number), shard.sha256, shard.size):
-                yield problem
+            if isinstance(found := check_shard(folder / shard_name(number), shard), str):
+                yield found
+            else:
+                pages.append(found.pages)
             advance()
-
-
-def _span_problems(index: dict[str, NDArray[Any]], manifest: Manifest) -> Iterator[str]:
-    shards = np.repeat(np.arange(len(manifest.shards)), [s.samples for s in manifest.shards])
-    sizes = np.array([shard.size for shard in manifest.shards], np.float64)[shards]
-    for name, member in (manifest.members | {"json": Member("u1", ())}).items():
-        spans = index.get(f"spans/{name}", np.empty((0, 2)))
-        if spans.shape != (manifest.samples, 2):
-            yield f"does not have one span of {name} a sample"
-            continue
-        try:
-            row_bytes = np.dtype(member.dtype).itemsize * math.prod(member.row_shape)
-        except TypeError:
-            yield f"has spans of {name}, whose type in {MANIFEST}, {member.dtype!r}, is unknown"
-            continue
-        starts, rows = spans.T.astype(np.float64)  # exact to 8 PB, and never wraps around
-        outside = (starts < 0) | (rows < 0) | (starts + rows * row_bytes > sizes)
-        if outside.any():
-            sample = outside.argmax()
-            yield f"puts {name} of sample {sample} outside {shard_name(shards[sample])}"
-
-
-def _table_problems(index: dict[str, NDArray[Any]], manifest: Manifest) -> Iterator[str]:
-    for table, count in manifest.items.items():
-        samples = index.get(f"items/{table}/sample")
-        columns = [values for key, values in index.items() if key.startswith(f"items/{table}/")]
-        if samples is None or any(column.shape[:1] != (count,) for column in columns):
-            yield f"does not have the {count:,} rows of the table {table}"
-        elif ((samples < 0) | (samples >= manifest.samples)).any():
-            yield f"has rows in the table {table} that name no sample"
+    comparable = CHECKSUMS in index and 0 < len(pages) == len(manifest.shards)
+    if comparable and not np.array_equal(index[CHECKSUMS], np.concatenate(pages)):
+        yield f"{path} does not have the checksums of the shards' pages."

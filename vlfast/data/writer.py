@@ -3,12 +3,8 @@
 A conversion that stops leaves its finished shards there, for the same conversion to keep.
 """
 
-import functools
-import hashlib
-import io
 import os
 import re
-import shutil
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,15 +13,15 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-import msgspec
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
 from vlfast.data import tar
-from vlfast.data.journal import Job, Partial, PerSample, Receipt, digests
+from vlfast.data.checksums import Checksums
+from vlfast.data.index import CHECKSUMS
+from vlfast.data.journal import LAYOUT, Job, PerSample, Receipt, digests
 from vlfast.data.manifest import (
     FORMAT_VERSION,
     INDEX,
@@ -35,12 +31,15 @@ from vlfast.data.manifest import (
     Shard,
     shard_name,
 )
+from vlfast.data.partial import Partial
+from vlfast.data.samples import Layout, Sample, encode
 from vlfast.data.tokenizer import Tokenizer
-from vlfast.data.verify import file_problem
+from vlfast.data.verify import check_shard
 from vlfast.errors import InputError
 
 SHARD_BYTES = 256 << 20  # a shard ends with the sample that takes it past this
 BLOCK_BYTES = 4 << 20
+TAR_VERSION = 1  # rises when the same inputs give other tars, so that none is kept from before
 
 
 class _HashedFile:
@@ -48,7 +47,7 @@ class _HashedFile:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
-        self._hash = hashlib.sha256()
+        self._checksums = Checksums()
         self._thread = ThreadPoolExecutor(1)
         self._storing: Future[None] | None = None
         self._block: list[bytes] = []
@@ -57,18 +56,18 @@ class _HashedFile:
     def tell(self) -> int:
         return self._size
 
-    def write(self, *parts: bytes) -> None:
-        self._block += parts
-        self._size += sum(map(len, parts))
+    def write(self, content: bytes) -> None:
+        self._block.append(content)
+        self._size += len(content)
         if self._size - self._stored >= BLOCK_BYTES:
             self._hand_over()
 
-    def finish(self) -> str:
-        """Syncs to disk, and returns the SHA-256."""
+    def finish(self) -> Checksums:
+        """Syncs to disk."""
         self._hand_over().result()
         os.fsync(self._file.fileno())
         self.close()
-        return self._hash.hexdigest()
+        return self._checksums
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -83,37 +82,23 @@ class _HashedFile:
         return self._storing
 
     def _store(self, block: bytes) -> None:
-        self._hash.update(block)
+        self._checksums.update(block)
         self._file.write(block)
         self._file.flush()
 
 
-@functools.lru_cache(maxsize=8192)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": dtype, "fortran_order": False, "shape": shape}
-    )
-    return header.getvalue()
-
-
-def _write_member(file: _HashedFile, name: str, *parts: bytes) -> int:
-    """Returns the offset of the content in the shard."""
-    start, size = file.tell() + tar.BLOCK, sum(map(len, parts))
-    file.write(tar.header(name, size), *parts, tar.padding(size))
-    return start
-
-
 class SplitWriter:
-    """Call `resume` if that is possible, `add` for each sample that is left, then `finish`."""
+    """Call `resume` if that is possible, `add` or `append` each remaining sample, then `finish`."""
 
     def __init__(self, partial: Partial, inputs: Job | None) -> None:
-        self._partial, self._folder = partial, partial.split
+        self._partial, self._folder, self._journal = partial, partial.split, partial.journal
         self._inputs = inputs
         self._begun = self._resumable = False
         self._file: _HashedFile | None = None
         self._shards: list[Shard] = []
+        self._pages: list[NDArray[np.uint32]] = []  # each finished shard's checksums
         self._members: dict[str, Member] | None = None
+        self._layout: Layout | None = None  # the last sample's
         self._shard_samples = 0
         self._origins: PerSample | None = None
         self._between_samples = False  # whether the open shard is whole so far
@@ -131,25 +116,19 @@ class SplitWriter:
         for name, value in list(derived.items()):
             if isinstance(value, PerSample):
                 self._origins = derived.pop(name)
-        job = None
-        if self._inputs is not None:
-            job = self._inputs | digests(derived | {"format": (FORMAT_VERSION, SHARD_BYTES)})
-        self._begun, self._resumable = True, job is not None
-        before, receipts = self._partial.read()
-        if job is not None and job == before:
-            self._partial.keep([job, *self._adopt(receipts)])
+        job = (self._inputs or {}) | digests(derived | {LAYOUT: (TAR_VERSION, SHARD_BYTES)})
+        self._begun, self._resumable = True, self._inputs is not None
+        before, receipts = self._journal.read()
+        if self._resumable and job == before:
+            self._journal.keep([job, *self._adopt(receipts)])
             return self._finished_samples() + self._shard_samples
         if receipts:
-            changed = sorted({name for name, _ in before.items() ^ (job or {}).items()})
+            changed = sorted({name for name, _ in before.items() ^ job.items()})
             say(
                 f"Starting over, as the shards in {self._partial.folder} come from other inputs "
                 f"or settings. Changed: {', '.join(changed).replace('_', ' ')}."
             )
-        if self._partial.folder.exists():
-            shutil.rmtree(self._partial.folder)
-        self._folder.mkdir(parents=True)
-        if job is not None:
-            self._partial.append(job)
+        self._partial.begin(job)
         return 0
 
     def rows(self, member: str) -> NDArray[np.int64]:
@@ -157,23 +136,24 @@ class SplitWriter:
         return np.array(self._spans[member][1::2], np.int64)
 
     def add(self, key: str, record: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Stores `record` as KEY.json, and each array as KEY.NAME.npy."""
+        self.append(encode(key, record, arrays))
+
+    def append(self, sample: Sample) -> None:
         if not self._begun:
             raise RuntimeError("the writer was given inputs, so `resume` comes first")
-        members = {name: Member(a.dtype.str, a.shape[1:]) for name, a in arrays.items()}
-        if self._members is None:
-            self._members = members
-        elif members != self._members:
-            raise ValueError(f"sample {key} has {members}, but earlier ones have {self._members}")
+        if sample.layout != self._layout:
+            members = {name: Member(dtype, shape) for name, dtype, shape in sample.layout}
+            if self._members not in (None, members):
+                raise ValueError(
+                    f"sample {sample.key} has {members}, but earlier ones have {self._members}"
+                )
+            self._members, self._layout = members, sample.layout
         self._between_samples = False
         file = self._file or self._open_shard()
-
-        text = msgspec.json.encode(record)
-        self._spans["json"].extend((_write_member(file, f"{key}.json", text), len(text)))
-        for name, values in arrays.items():
-            header = _npy_header(members[name].dtype, values.shape)
-            start = _write_member(file, f"{key}.{name}.npy", header, values.tobytes())
-            self._spans[name].extend((start + len(header), len(values)))
+        start = file.tell()
+        for name, offset, rows in sample.spans:
+            self._spans[name].extend((start + offset, rows))
+        file.write(sample.content)
         self._shard_samples += 1
         self._between_samples = True
         if file.tell() >= SHARD_BYTES:
@@ -191,6 +171,7 @@ class SplitWriter:
         index = {
             f"spans/{name}": np.asarray(spans).reshape(-1, 2) for name, spans in self._spans.items()
         }
+        index[CHECKSUMS] = np.concatenate([np.empty(0, np.uint32), *self._pages])
         for table, columns in items.items():
             for name, column in columns.items():
                 index[f"items/{table}/{name}"] = np.ascontiguousarray(column)
@@ -219,8 +200,9 @@ class SplitWriter:
         if self._file is not None:
             self._file.close()
             (self._folder / shard_name(len(self._shards))).unlink(missing_ok=True)
-        if not (self._folder.exists() and self._partial.read()[1]):
-            shutil.rmtree(self._partial.folder, ignore_errors=True)
+        if not (self._folder.exists() and self._journal.read()[1]):
+            with suppress(OSError):
+                self._partial.delete()
         elif samples:
             kept = (
                 f"{samples:,} samples"
@@ -236,7 +218,7 @@ class SplitWriter:
         with progress("Checking finished shards", len(receipts), "shards") as advance:
             for number, receipt in enumerate(receipts):
                 shard, path = receipt.shard, self._folder / shard_name(number)
-                if file_problem(path, shard.sha256, shard.size):
+                if isinstance(found := check_shard(path, shard), str):
                     say(f"{path} is missing or damaged. It and later shards are made again.")
                     break
                 if receipt.origins != self._origins_digest(shard):
@@ -249,6 +231,7 @@ class SplitWriter:
                     self._spans[name].frombytes(spans)
                 if receipt.ended:
                     self._shards.append(shard)
+                    self._pages.append(found.pages)
                 else:
                     self._open_shard(path.read_bytes())
                     self._shard_samples, self._between_samples = shard.samples, True
@@ -269,7 +252,7 @@ class SplitWriter:
     def _save(self, name: str, content: bytes) -> str:
         with closing(_HashedFile(self._folder / name)) as file:
             file.write(content)
-            return file.finish()
+            return file.finish().sha256
 
     def _open_shard(self, begun: bytes = b"") -> _HashedFile:
         self._file = _HashedFile(self._folder / shard_name(len(self._shards)))
@@ -283,12 +266,14 @@ class SplitWriter:
             self._shards.append(self._store_shard(self._file, ended=True))
 
     def _store_shard(self, file: _HashedFile, ended: bool) -> Shard:
-        shard = Shard(self._shard_samples, file.tell(), file.finish())
+        checksums = file.finish()
+        shard = Shard(self._shard_samples, file.tell(), checksums.sha256)
+        self._pages.append(checksums.pages)
         self._file, self._shard_samples = None, 0
         if self._resumable:
             spans = {n: s[-2 * shard.samples :].tobytes() for n, s in self._spans.items()}
             origins = self._origins_digest(shard)
-            self._partial.append(Receipt(shard, self._members or {}, spans, origins, ended))
+            self._journal.append(Receipt(shard, self._members or {}, spans, origins, ended))
         return shard
 
 
@@ -302,19 +287,10 @@ def write_split(
     """
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise InputError(f"{name!r} cannot name a split. Use a plain word such as train or val.")
-    folder, old, partial = data_dir / name, data_dir / f".{name}.old", Partial(data_dir, name)
+    partial = Partial(data_dir, name)
     data_dir.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(data_dir / f".{name}.lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another process is writing {folder}. Wait for it to end.") from None
-    with lock:
-        if old.exists() and not folder.exists():  # killed between the two renames below
-            old.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-        if not partial.split.exists():  # killed after them
-            shutil.rmtree(partial.folder, ignore_errors=True)
-        _check_replaceable(folder, overwrite)
+    with partial.claimed():
+        partial.require_replaceable(overwrite)
         # The files are noted before they are read, so that the next run sees any edit since.
         writer = SplitWriter(partial, None if inputs is None else digests(inputs))
         try:
@@ -324,25 +300,11 @@ def write_split(
             yield writer
             if not (partial.split / MANIFEST).exists():
                 raise RuntimeError("the writer was never finished")
-            if folder.exists():
-                folder.rename(old)
-            partial.split.rename(folder)
-            shutil.rmtree(old, ignore_errors=True)
+            partial.require_replaceable(overwrite)  # again, since hours may have passed
+            partial.publish()
         except OSError as error:
-            raise InputError(f"Sharding stopped, and {folder} is unchanged: {error}") from error
+            raise InputError(
+                f"Sharding stopped, and {partial.target} is unchanged: {error}"
+            ) from error
         finally:
             writer.close()
-
-
-def _check_replaceable(folder: Path, overwrite: bool) -> None:
-    if folder.is_symlink() or folder.is_file():
-        raise InputError(f"{folder} is a link or a file. Choose another --out or --split.")
-    names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    for name in names:
-        if name not in (MANIFEST, INDEX) and not re.fullmatch(r"shard-\d{6}\.tar", name):
-            raise InputError(
-                f"{folder} holds {name}, which is not part of a split and would be lost. "
-                "Move it, or choose another --out or --split."
-            )
-    if names and not overwrite:
-        raise InputError(f"{folder} already holds a split. Pass --overwrite to replace it.")

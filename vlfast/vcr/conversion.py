@@ -1,11 +1,13 @@
 """VCR's files to a split. Every cheap check comes before the tagging and the embedding."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from vlfast.console import say
 from vlfast.data.manifest import Manifest
+from vlfast.data.partial import not_ours
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
@@ -22,6 +24,8 @@ from vlfast.vcr.switches import require_switch
 def shard_vcr(given: VcrInputs) -> None:
     writing = write_split(given.out, given.split, given.overwrite, _deciding(given))
     with writing as writer, ExitStack() as files:
+        if given.images and not _holds_only_detections(given.detections_journal):
+            raise not_ours(given.detections_journal)
         questions = read_questions(given.annotations)
         detections = Detections(given.detections, questions) if given.detections else None
         source = given.feature_source or VISUAL_GENOME
@@ -60,13 +64,24 @@ def shard_vcr(given: VcrInputs) -> None:
             given.distinct_names,
             given.relaxed_matching,
         )
-    given.detections_journal.unlink(missing_ok=True)
+    if _holds_only_detections(given.detections_journal):
+        given.detections_journal.unlink(missing_ok=True)
     say(f"Wrote {given.out / given.split}: {_describe(manifest)}.")
     if given.split == "test" and questions[0].answer_label is not None:
         say(
             f"{given.annotations} has labels, so each rationale assumes the right answer. For a "
             "leaderboard file, shard the questions without their labels."
         )
+
+
+def _holds_only_detections(journal: Path) -> bool:
+    """Whether the file is absent, or begins as `detect` begins it."""
+    if not journal.exists():
+        return True
+    start = b'\n{"origin":"'
+    with suppress(IsADirectoryError), journal.open("rb") as file:
+        return start.startswith(file.read(len(start)))
+    return False
 
 
 def _deciding(given: VcrInputs) -> dict[str, Any]:
