@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -88,7 +89,7 @@ def test_training_goes_on_during_a_save_and_does_not_alter_it(shards, tiny, tmp_
         return losses(task, batch)
 
     def late_save(task, weights, folder):
-        assert stepped.wait(60)
+        assert folder.name == "step-0" or stepped.wait(60)
         save(task, weights, folder)
         saved[folder.name] = weights
 
@@ -121,5 +122,5 @@ def test_a_full_disk_stops_the_run_and_keeps_the_last_checkpoint(
 def test_a_signal_during_validation_waits_for_the_save(shards, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(VisDialTask, "validate", lambda task: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
-        train("visdial_base", settings(shards, tiny, tmp_path))
+        train("visdial_base", replace(settings(shards, tiny, tmp_path), validate_start=False))
     assert (tmp_path / "last").resolve().name == "step-3"

@@ -184,7 +184,7 @@ def test_a_run_keeps_the_scores_of_its_best_checkpoint(shards, tiny, tmp_path):
     shutil.rmtree(data)
 
     alone = blocks(run)
-    assert len(alone["Training: MRR (%)"].series[0].y) == 4
+    assert len(alone["Training: MRR (%)"].series[0].y) == 1 + 4  # the start, and each step
     for other in out, tmp_path / "ranks":
         differences = blocks(run, other)["Paired differences"].rows[0][1:-1]
         assert {cell.detail for cell in differences} == {"+0.00 to +0.00"}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def test_every_recipe_leaves_a_run_folder(flags, shards, tmp_path, name):
 
     select = RECIPES[name]().select
     validations = read_log(out, "validation.jsonl")
-    assert [record["step"] for record in validations] == [3, 6, 8]
+    assert [record["step"] for record in validations] == [0, 3, 6, 8]
     assert metrics[select] == max(record[select] for record in validations)
     for checkpoint, expected in ("best", metrics), ("last", validations[-1]):
         again = run(
@@ -82,10 +83,10 @@ def test_stopping_and_resuming_changes_no_bit(flags, shards, tmp_path):
 
 
 def test_a_crash_in_validation_loses_no_step(flags, tmp_path, monkeypatch):
-    launch(flags(tmp_path / "whole"))
+    launch(flags(tmp_path / "whole", "--no-validate-start"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(VisDialTask, "validate", lambda self: 1 / 0)
-        launch(flags(tmp_path / "parts"))
+        launch(flags(tmp_path / "parts", "--no-validate-start"))
     assert json.loads((tmp_path / "parts/last/training.json").read_text())["step"] == 3
     launch(flags(tmp_path / "parts"))
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
@@ -94,14 +95,17 @@ def test_a_crash_in_validation_loses_no_step(flags, tmp_path, monkeypatch):
     )
 
 
-def test_sigterm_saves_and_exits_with_a_failure(flags, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_and_exits_with_a_failure(flags, tmp_path, number):
     arguments = flags(tmp_path, "--steps", 100_000, "--validate-every", 100_000)
-    with subprocess.Popen([sys.executable, "-m", "vlfast.train", *arguments]) as process:
+    command = [sys.executable, "-m", "vlfast.train", *arguments]
+    heeded = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # even if pytest has nohup
+    with subprocess.Popen(command, preexec_fn=heeded) as process:
         log = tmp_path / "log.jsonl"
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.05)
-        process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM
+        process.send_signal(number)
+    assert process.returncode == 128 + number
     step = json.loads((tmp_path / "last/training.json").read_text())["step"]
     assert step == read_log(tmp_path)[-1]["step"]
 

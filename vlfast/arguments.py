@@ -3,17 +3,17 @@
 import argparse
 import difflib
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 import tyro
 
 from vlfast.data.address import Address
 from vlfast.engine import experiment
+from vlfast.engine.run_config import EarlierTry, as_meant, from_toml, plain
 from vlfast.engine.settings import REMOTE_WINDOW, Training
 from vlfast.errors import InputError
 from vlfast.recipes import RECIPES
@@ -43,9 +43,8 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     name, recipe = _named_recipe(name)
     if not {"data", "help"} & (given | values.keys()):
         recipe = recipe.at_demo_scale()
-    if of_a_run:  # whose config.toml leaves out just the settings that were None
-        types = experiment.setting_types(type(recipe))
-        values = {name: "None" for name in types if NoneType in get_args(types[name])} | values
+    if of_a_run:
+        values = as_meant(values, type(recipe))
     if values:
         recipe = _with_values(recipe, values, known.config)
     if len(lengths := LENGTHS & given) == 1:  # the flag replaces the other way to give the length
@@ -59,17 +58,38 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
         description=description,
         config=(tyro.conf.FlagCreatePairsOff,),
     )
+    # Only here is it known which of the values that equal their defaults were asked for.
+    settled(name, recipe, {key.removeprefix("no_") for key in given} | given | values.keys())
     return name, recipe
 
 
-def with_window(recipe: Training, out: Path) -> Training:
-    """Settles the default shuffle window. A run keeps its own, wherever its data now lies."""
-    if recipe.shuffle_window is not None:
-        return recipe
-    window = REMOTE_WINDOW if isinstance(recipe.data, Address) else None
-    if (out / "last").exists() and (out / "config.toml").is_file():
-        window = _read_toml(out / "config.toml").get("shuffle_window")
-    return replace(recipe, shuffle_window=window)
+def run_path(name: str, recipe: Training) -> Path:
+    function = name.rpartition(":")[2]  # of FILE.py:NAME
+    return recipe.out or Path("runs", function if recipe.data else f"demo_{function}")
+
+
+def settled(name: str, recipe: Training, given: Collection[str] = ()) -> dict[str, Any]:
+    """The values that replace the recipe's defaults: above all, those that its run has saved.
+
+    A resumed run refuses another value that is `given`, or that is not the recipe's default.
+    """
+    earlier = EarlierTry.read(run_path(name, recipe))
+    if not earlier.resumes:
+        streams = recipe.shuffle_window is None and isinstance(recipe.data, Address)
+        return {"shuffle_window": REMOTE_WINDOW} if streams else {}
+    if recipe.shuffle_window is None:  # which asks for the default, even when it is given
+        given = set(given) - {"shuffle_window"}
+    return earlier.kept(name, recipe, _at_defaults(name, recipe).difference(given))
+
+
+def _at_defaults(name: str, recipe: Training) -> set[str]:
+    """A user's own recipe has the defaults of the one of ours that it is most like."""
+    ours = [make() for make in ([RECIPES[name]] if name in RECIPES else RECIPES.values())]
+    kin = [one for one in ours if isinstance(recipe, type(one))]
+    values, same = plain(recipe), [set[str]()]
+    for one in kin if recipe.data else [one.at_demo_scale() for one in kin]:
+        same.append({key for key, value in plain(one).items() if values[key] == value})
+    return max(same, key=len)
 
 
 def _named_recipe(name: object) -> tuple[str, Training]:
@@ -115,17 +135,10 @@ def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Traini
             changes[name] = None if value == "None" else value
             continue
         try:
-            changes[name] = experiment.convert(_with_nulls(value), types[name])
+            changes[name] = from_toml(value, types[name])
         except msgspec.ValidationError as error:
             raise InputError(f"{path}: {name} = {value!r} is not valid. {error}.") from None
     try:
         return replace(recipe, **changes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _with_nulls(value: Any) -> Any:
-    """TOML has none."""
-    if isinstance(value, list):
-        return [_with_nulls(inner) for inner in value]
-    return None if value == "None" else value

@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from vlfast.arguments import parse_recipe, with_window
+from vlfast.arguments import parse_recipe, run_path, settled
 from vlfast.console import run_command, say
 from vlfast.engine.launch import run_on_ranks
 from vlfast.engine.settings import RUNTIME_FIELDS, Training
@@ -16,7 +16,13 @@ from vlfast.recipes import RECIPES
 
 def train(name: str, recipe: Training) -> dict[str, float]:
     """Returns the validation metrics of the run's best checkpoint."""
-    demo = recipe.data is None
+    from vlfast.engine import ranks
+    from vlfast.engine.loop import Trainer
+    from vlfast.engine.run_folder import DEMO, RunFolder
+
+    demo, out = recipe.data is None, run_path(name, recipe)
+    changes = ranks.on_first(functools.partial(settled, name, recipe))
+    recipe = replace(recipe, **changes)
     stage = None if recipe.init else recipe.earlier_stage()
     if stage and not demo:
         raise InputError(
@@ -24,27 +30,29 @@ def train(name: str, recipe: Training) -> dict[str, float]:
             f"{stage}, and pass --init RUN/best; or pass a released checkpoint."
         )
     _require_validation(recipe)
-    from vlfast.engine import ranks
-    from vlfast.engine.loop import Trainer
-    from vlfast.engine.run_folder import RunFolder
-
-    function = name.rpartition(":")[2]  # of FILE.py:NAME
-    out = recipe.out or Path("runs", f"demo_{function}" if demo else function)
-    recipe = with_window(recipe, out)
-    with RunFolder.open(out, name, recipe) as run, kernels(recipe.kernels):
-        if demo:
-            say(
-                "No --data: this is the demo, a tiny model in a generated world. Its scores say "
-                "nothing about accuracy on real data."
-            )
-            recipe = ranks.on_first(functools.partial(recipe.with_demo, out / "demo"))
-        if stage and not run.resumes:
-            say(f"First the stage that {name} starts from: {stage}.")
-            recipe = replace(recipe, init=_train_demo_stage(stage, recipe, out / "demo"))
-            say(f"Now {name}.")
-        metrics = Trainer(recipe.task(run.last if run.resumes else None), recipe, run).train()
+    with RunFolder.open(out, name, recipe) as run:
+        if run.start and changes:
+            kept = ", ".join(f"{key} = {value}" for key, value in changes.items())
+            say(f"The run keeps its own settings: {kept}.")
+        recipe = _with_cpu_defaults(recipe)
+        with kernels(recipe.kernels):
+            if demo:
+                recipe = _demo(name, recipe, out / DEMO, stage, resumes=run.start is not None)
+            metrics = Trainer(recipe.task(run.start and run.start.folder), recipe, run).train()
     say(f"The run is in {out}.")
     return metrics
+
+
+def _with_cpu_defaults(recipe: Training) -> Training:
+    from vlfast.engine.device import choose_device
+
+    if recipe.fast_cpu or choose_device(recipe.device).type != "cpu":
+        return recipe
+    return replace(
+        recipe,
+        precision="float32" if recipe.precision == "auto" else recipe.precision,
+        kernels="stock" if recipe.kernels == "auto" else recipe.kernels,
+    )
 
 
 def _require_validation(recipe: Training) -> None:
@@ -61,11 +69,25 @@ def _require_validation(recipe: Training) -> None:
         )
 
 
-def _train_demo_stage(name: str, later: Training, folder: Path) -> Path:
-    same = {field: getattr(later, field) for field in (*RUNTIME_FIELDS, "seed", "data", "init")}
-    out = folder / f"{name}_seed{later.seed}"
-    train(name, replace(RECIPES[name]().at_demo_scale(), out=out, **same))
-    return out / "best"
+def _demo(name: str, recipe: Training, folder: Path, stage: str | None, resumes: bool) -> Training:
+    """Points the recipe at the demo's data, and trains any earlier stage that it needs."""
+    from vlfast.engine import ranks
+
+    say(
+        "No --data: this is the demo, a tiny model in a generated world. Its scores say nothing "
+        "about accuracy on real data."
+    )
+    if not (recipe.init or stage):  # the demo's random weights are no model to gain on
+        recipe = replace(recipe, validate_start=False)
+    recipe = ranks.on_first(functools.partial(recipe.with_demo, folder))
+    if resumes or not stage:
+        return recipe
+    say(f"First the stage that {name} starts from: {stage}.")
+    same = {field: getattr(recipe, field) for field in (*RUNTIME_FIELDS, "seed", "data", "init")}
+    out = folder / f"{stage}_seed{recipe.seed}"
+    train(stage, replace(RECIPES[stage]().at_demo_scale(), out=out, validate_start=False, **same))
+    say(f"Now {name}.")
+    return replace(recipe, init=out / "best")
 
 
 def main() -> None:

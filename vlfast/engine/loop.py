@@ -14,6 +14,7 @@ from torch import Tensor
 from vlfast.console import Advance, format_metrics, progress, say
 from vlfast.data.address import Address
 from vlfast.engine import ranks
+from vlfast.engine.checkpoints import Saved
 from vlfast.engine.plateau import out_of_patience, plateau_cut
 from vlfast.engine.run_folder import RunFolder
 from vlfast.engine.settings import Training
@@ -23,7 +24,7 @@ from vlfast.errors import InputError
 from vlfast.stopping import Abandoned, on_signal
 
 LOG_SECONDS = 0.5  # reading a loss waits for the GPU, so losses are read in groups
-SIGNALS = signal.SIGINT, signal.SIGTERM
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 class Trainer(Generic[B]):
@@ -39,36 +40,61 @@ class Trainer(Generic[B]):
         settings, length = self.settings, self.updates.length
         stop = length if settings.max_steps is None else min(length, settings.max_steps)
         every = settings.validation_interval(length, self.updates.order.steps_per_epoch)
-        resumes, validated = ranks.on_first(lambda: (self.run.resumes, self.run.validated))
+        resumes, start = self.run.start is not None, settings.validate_start and settings.init
         if resumes:
             say(f"Resuming {self.run.path} after step {self.step:,} of {length:,}.")
-        elif stop == 0:
-            self._save()
         if self.step < stop:
             _describe(settings, length, every)
 
-        metrics: dict[str, float] = {}
-        mirrors = settings.tensorboard and ranks.first()
+        def validate() -> Saved | None:
+            return self._validate(self.step % every == 0 or self.step == length)
+
+        best, inherited = None, settings.inherited(self.task)
         with (
+            self.run.training(settings, inherited) if ranks.first() else nullcontext(),
             # Outside a stretch of steps, all is saved or being saved.
-            on_signal(SIGNALS, self._stop),
+            on_signal(_stop_signals(), self._stop),
             self._finishing_saves(),
-            self.run.mirrored(self.step) if mirrors else nullcontext(),
             progress("train", max(stop, self.step), "steps", self.step) as advance,
         ):
+            if self.step == 0 and (start or stop == 0):
+                if stop == 0 and not resumes:
+                    self._save()
+                best = self._validate(scheduled=bool(start), saved=resumes or stop == 0)
             # A run that died between a save and its validation owes that validation.
-            owed = resumes and self.step % every == 0
-            if owed or validated or self.step >= stop:
-                metrics = self._validate()
+            elif self.step and (self.step % every == 0 or self.step >= stop):
+                best = validate()
             while self.step < stop:
-                history = ranks.on_first(lambda: self.run.history(settings.merit, every))
+                history = ranks.on_first(lambda: self._history(every))
                 if out_of_patience(history, settings.patience):
                     say(f"Stopping early: {settings.patience} validations without a new best.")
                     break
                 if settings.schedule == "plateau":
                     self.updates.cut = plateau_cut(history)
                 self._train_to(min(stop, (self.step // every + 1) * every), advance)
-                metrics = self._validate()
+                best = validate()
+        return ranks.on_first(lambda: self._conclude(best))
+
+    def _history(self, every: int) -> list[float]:
+        """The validations' merits at each multiple of `every` steps."""
+        validations = self.run.validations().items()
+        return [self.settings.merit(one) for step, one in validations if step and not step % every]
+
+    def _conclude(self, best: Saved | None) -> dict[str, float]:
+        """Says which step is the best and what it gained, and returns its metrics."""
+        if best is None or not (metrics := best.metrics):
+            return {}
+        select, start = self.settings.select, self.run.validations().get(0)
+        result = f"best/ is step {best.step:,} of {self.step:,}: {select} {metrics[select]:.4f}"
+        if start and best.step:
+            gains = {k: v - start[k] for k, v in metrics.items() if isinstance(start.get(k), float)}
+            say(f"{result}, from {start[select]:.4f} at the start ({gains.pop(select):+.4f}).")
+            if others := [f"{name} {gain:+.4f}" for name, gain in gains.items()]:
+                say(f"The other changes: {'  '.join(others)}")
+        elif start and self.step:
+            say(f"{result}. That is the starting model, which no later step has beaten.")
+        else:
+            say(f"{result}.")
         return metrics
 
     def _train_to(self, end: int, advance: Advance) -> None:
@@ -76,7 +102,7 @@ class Trainer(Generic[B]):
         caught: list[int] = []  # a signal waits for the step to end and be saved
         saved, remote = self.step, isinstance(self.settings.data, Address)
         with (
-            on_signal(SIGNALS, caught.append),
+            on_signal(_stop_signals(), caught.append),
             closing(self.updates.batches(self.step, end)) as batches,
         ):
             for batch in _arriving(batches, remote):
@@ -95,14 +121,15 @@ class Trainer(Generic[B]):
                 if signalled_on:
                     break
                 if overdue_on or stale_on:
-                    self._log(advance)
+                    advance(*self._log())
                 if overdue_on:
                     self._save()
                     saved = self.step
-            if self._unlogged:
-                self._log(advance)
+            logged = self._log() if self._unlogged else None
             if self.step > saved:
                 self._save()
+            if logged:  # after the save, since drawing fails once the terminal has hung up
+                advance(*logged)
             if any(signalled := ranks.total(*(number in caught for number in SIGNALS))):
                 caught += itertools.compress(SIGNALS, signalled)
                 ranks.on_first(self.run.finish_saving)
@@ -115,14 +142,15 @@ class Trainer(Generic[B]):
         try:
             yield
         finally:
-            with on_signal(SIGNALS, lambda _: None):
+            with on_signal(_stop_signals(), lambda _: None):
                 self.run.finish_saving()
 
     def _stop(self, signal_number: int) -> NoReturn:
         say(f"Stopped after step {self.step:,}. Repeat the command to resume.")
         raise SystemExit(128 + signal_number)
 
-    def _log(self, advance: Advance) -> None:
+    def _log(self) -> tuple[int, str]:
+        """Returns the number of steps, and a note, for the progress bar."""
         rows = torch.stack([values for _, _, values in self._unlogged]).tolist()
         now = time.monotonic()
         seconds = (now - self._logged_at) / len(rows)
@@ -138,8 +166,8 @@ class Trainer(Generic[B]):
             extras = {"grad_norm": norm, "seconds": seconds}
             records.append(record | {"loss": sum(losses)} | parts | extras)
         self.run.log(records)
-        advance(len(records), f"loss {records[-1]['loss']:.3f}")
         self._unlogged, self._logged_at = [], now
+        return len(records), f"loss {records[-1]['loss']:.3f}"
 
     def _save(self) -> None:
         if ranks.first():
@@ -148,13 +176,22 @@ class Trainer(Generic[B]):
             self.run.save(self.step, task.fingerprint, weights, optimizer.state(), task.save)
         self._logged_at = self._saved_at = time.monotonic()
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self, scheduled: bool, saved: bool = True) -> Saved | None:
+        """Returns the best checkpoint. A model that is not yet `saved` is, if it gets metrics."""
         if not ranks.on_first(lambda: self.run.validated):
             self.task.model.eval()
             if (metrics := self.task.validate()) and ranks.first():
-                self.run.record_validation(self.step, metrics)
+                if not saved:
+                    self._save()
+                self.run.record_validation(self.step, metrics, scheduled)
                 say(f"step {self.step:,}: {format_metrics(metrics)}")
-        return ranks.on_first(lambda: self.run.select(self.settings.merit))
+        return ranks.on_first(self.run.select)
+
+
+def _stop_signals() -> list[int]:
+    """Under nohup, a hang-up stays ignored."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
 
 
 def _describe(settings: Training, length: int, every: int) -> None:

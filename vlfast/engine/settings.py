@@ -1,9 +1,9 @@
 """The settings that every recipe has. Each field is a flag, and its docstring is the help."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import tyro
 
@@ -31,6 +31,14 @@ Data = Annotated[
 ]
 HOOKS = "loss", "change_model"
 REMOTE_WINDOW = 16  # shards
+EARLIER = "earlier"
+
+T = TypeVar("T")
+
+
+def added(default: T, *, earlier: T) -> T:
+    """Declares a setting that some saved runs predate. They resume with the value `earlier`."""
+    return field(default=default, metadata={EARLIER: earlier})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +74,7 @@ class Runtime:
             object.__setattr__(self, "data", locate(data, self.cache_dir, self.cache_gib))
 
 
-RUNTIME_FIELDS = tuple(field.name for field in fields(Runtime))
+RUNTIME_FIELDS = tuple(setting.name for setting in fields(Runtime))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +112,7 @@ class Training(Runtime):
     of the horizon."""
     horizon: int | str | None = None
     """The update that linear decay aims at, or a percentage of the run. None is the run's end."""
-    fit_schedule: bool = True
+    fit_schedule: bool = added(True, earlier=False)
     """Gives the update that ends the warm-up exactly --lr, gives none a rate of 0, and validates
     often enough for --patience to act."""
     min_lr: float = 0.0
@@ -120,12 +128,16 @@ class Training(Runtime):
     """The validation metric that chooses best/."""
     validate_every: int | str | None = None
     """Updates between validations, or a percentage of the run. None is an epoch."""
+    validate_start: bool = added(True, earlier=False)
+    """With --init, validates the starting model, which is best/ until a later step beats it."""
     patience: int | None = None
     """Stops once the best validation is this many back."""
     save_minutes: float = 10.0
     """The longest stretch of training between saves."""
     tensorboard: bool = False
     """Also writes the losses and metrics for TensorBoard, in the run folder."""
+    fast_cpu: bool = added(True, earlier=False)
+    """Without it, auto means --precision float32 and --kernels stock on a CPU."""
 
     # The settings that a resumed run need not repeat.
     may_change: ClassVar[tuple[str, ...]] = (
@@ -168,6 +180,14 @@ class Training(Runtime):
 
     def change_model(self, model: Any) -> None:
         """An experiment may alter the model here, once it holds its starting weights."""
+
+    def unused(self) -> tuple[str, ...]:
+        """The settings that have no effect on this run, which its config.toml leaves out."""
+        return ()
+
+    def inherited(self, task: Any) -> dict[str, Any]:
+        """The values that the task's model has for the settings that were left at None."""
+        return {}
 
     def merit(self, metrics: dict[str, float]) -> float:
         """What validations are compared by. Higher is better."""

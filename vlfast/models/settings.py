@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.settings import Training, require_range
@@ -19,3 +20,13 @@ class EncoderRecipe(Training):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 0, 0.99, "dropout")
+
+    def unused(self) -> tuple[str, ...]:
+        released = self.init and self.init.is_file() and self.init.name != "model.safetensors"
+        return ("text_encoder",) if self.init and not released else ()
+
+    def inherited(self, task: Any) -> dict[str, Any]:
+        model = task._description
+        values = model.inputs | {"images": model.config.two_stream}
+        unset = (name for name in values if getattr(self, name, False) is None)
+        return {name: values[name] for name in unset if values[name] is not None}

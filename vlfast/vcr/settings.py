@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vlfast.engine.settings import Training, require_range
 from vlfast.errors import InputError
@@ -117,6 +117,10 @@ class VcrRecipe(Training):
         from vlfast.vcr.task import VcrTask
 
         return VcrTask(self, resume)
+
+    def inherited(self, task: Any) -> dict[str, Any]:
+        model = task.description.model
+        return {name: getattr(model, name) for name in SIZES if getattr(self, name) is None}
 
     def at_demo_scale(self) -> Self:
         small = replace(
