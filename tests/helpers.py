@@ -95,8 +95,11 @@ def write_split(
         dialogs.append({"image_id": image_id, "caption": sentence(8), "dialog": rounds})
         relevance = rng.choice([0, 0, 0.4, 1], OPTIONS).tolist()
         dense.append({"image_id": image_id, "round_id": 1 + image_id % 3, "relevance": relevance})
+        if image_id >= 108 and "gt_index" in (turn := rounds[image_id % 3]):
+            relevance[turn["gt_index"]] = 1  # or a larger file would look shuffled
         regions = int(rng.integers(1, 7))
-        arrays = [rng.uniform(0, 99, (regions, 4)), rng.normal(size=(regions, 8))]
+        corners = np.sort(rng.uniform(0, 99, (regions, 2, 2)), axis=1)
+        arrays = [corners.reshape(regions, 4), rng.normal(size=(regions, 8))]
         arrays += [rng.dirichlet(np.ones(5), regions)] * classes
         encoded = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
         lines.append("\t".join([str(image_id), "100", "100", str(regions), *encoded]) + "\n")

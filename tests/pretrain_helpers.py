@@ -28,7 +28,8 @@ def write_features(path, image_ids, classes=True, source="test", most=6):
     for one in dict.fromkeys(image_ids):
         rng = np.random.default_rng(one)
         count = int(rng.integers(1, most + 1))
-        arrays = [rng.uniform(0, 99, (count, 4)), rng.normal(size=(count, 8))]
+        corners = np.sort(rng.uniform(0, 99, (count, 2, 2)), axis=1)
+        arrays = [corners.reshape(count, 4), rng.normal(size=(count, 8))]
         arrays += [rng.dirichlet(np.ones(5), count)] * classes
         encoded = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
         lines.append("\t".join([str(one), "100", "100", str(count), *encoded]) + "\n")

@@ -7,7 +7,8 @@ import pytest
 from data_files import small_dialogs, write_json
 
 from vlfast.errors import InputError
-from vlfast.visdial.annotations import join_dense, read_dense, read_dialogs
+from vlfast.visdial.annotations import read_dialogs
+from vlfast.visdial.dense import join_dense, read_dense
 
 RELEVANCE = [0, 0.5, 1, 0.25]
 
@@ -86,7 +87,6 @@ def test_bad_rounds(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"image_id": "011"}, "more than one dialog for image 11"),
         ({"image_id": -4}, "'-4' is not an image id"),
         ({"caption": None}, "caption"),
         ({"dialog": []}, "no rounds"),

@@ -34,7 +34,7 @@ def read(paths, ids=IDS, source="mine"):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_values(tmp_path, layout):
-    _, holds, visual_genome = LAYOUTS[layout]
+    _, holds, _ = LAYOUTS[layout]
     paths = write(layout, tmp_path / "données [旧]")
     source = ImageFeatures(paths, IDS, "mine")
     suffix = "" if "sizes" in holds else "+no-sizes" if "boxes" in holds else "+no-boxes"
@@ -51,11 +51,8 @@ def test_every_layout_gives_the_same_values(tmp_path, layout):
             del expected["classes"]
         np.testing.assert_equal(members, expected)
 
-    if visual_genome:
-        assert ImageFeatures(paths, IDS).feature_source == "visual-genome"
-    else:
-        with pytest.raises(InputError, match="Name it with --feature-source"):
-            ImageFeatures(paths, IDS)
+    with pytest.raises(InputError, match="Name it with --feature-source"):
+        ImageFeatures(paths, IDS)
     with pytest.raises(InputError, match=r"2 of 7 images .* hold 5 images.* ids: 5, 6\."):
         ImageFeatures(paths, [5, *IDS, 6], "mine")
 
@@ -63,7 +60,7 @@ def test_every_layout_gives_the_same_values(tmp_path, layout):
 def test_missing_images_may_be_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr("vlfast.data.formats.lmdb.KEYS_AT_ONCE", 2)
     paths = write("vilbert-lmdb", tmp_path)
-    source = ImageFeatures(paths, [5, *COUNTS, 6], skip_missing=True)
+    source = ImageFeatures(paths, [5, *COUNTS, 6], "mine", skip_missing=True)
     assert source.image_ids == list(COUNTS)
     assert [len(members["boxes"]) - 1 for members in source] == list(COUNTS.values())
     with pytest.raises(InputError, match="2 of 2 images have no features"):
@@ -71,7 +68,7 @@ def test_missing_images_may_be_skipped(tmp_path, monkeypatch):
 
 
 def test_only_a_few_images_are_read_ahead(tmp_path, monkeypatch):
-    source = ImageFeatures(tsv_parts(tmp_path, NAMED), IDS * 100)
+    source = ImageFeatures(tsv_parts(tmp_path, NAMED), IDS * 100, "mine")
     asked = []
     monkeypatch.setattr(source, "_read", asked.append)
     images = iter(source)

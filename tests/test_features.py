@@ -32,7 +32,7 @@ def test_shuffled_images_in_several_files(tmp_path, columns, width):
     ids = random.permutation(2000)[:40].tolist()
     images = {
         i: replace(
-            random_regions(i, random.integers(7, 12), width, 5 * (columns == 7)), width=i + 1
+            random_regions(i, random.integers(7, 12), width, 5 * (columns == 7)), width=i + 300
         )
         for i in ids
     }
@@ -45,7 +45,7 @@ def test_shuffled_images_in_several_files(tmp_path, columns, width):
     source = by_id(*paths)
     assert len(source) == len(ids)
     wanted = sorted(ids)[3:]
-    for i, members in zip(wanted, ImageFeatures(paths, wanted), strict=True):
+    for i, members in zip(wanted, ImageFeatures(paths, wanted, "mine"), strict=True):
         assert_same(source[i], images[i])
         rows = region_rows(images[i])
         np.testing.assert_array_equal(members["features"], rows.features.astype("f2"), strict=True)
@@ -105,7 +105,7 @@ GOOD = random_regions(0)
 def test_bad_files(tmp_path, second_line, message):
     (tmp_path / "f.tsv").write_text(tsv_line(1, GOOD) + second_line)
     with pytest.raises(InputError, match=message) as error:
-        list(ImageFeatures([tmp_path / "f.tsv"], [1, 2]))
+        list(ImageFeatures([tmp_path / "f.tsv"], [1, 2], "mine"))
     assert "f.tsv" in str(error.value)
 
 

@@ -87,7 +87,7 @@ def test_bert_to_cc_to_vqa_to_visdial_to_dense(stage, folders, shards, sizes, tm
     dense, *report = stage("visdial_dense", shards, base)
     assert report == [[], []]
     limits = load_checkpoint(dense).inputs  # are not VQA's
-    assert (limits["max_length"], limits["max_regions"]) == (256, 37)
+    assert (limits["max_length"], limits["max_regions"]) == (256, None)
 
 
 def test_language_only_to_two_stream(stage, shards, sizes, tiny):

@@ -157,14 +157,10 @@ def test_the_command(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="both or neither"):
         run("--feature-source mine")
     assert not Split.exists("data", "val")
-    run("--features a.tsv b.tsv")
+    run("--features a.tsv b.tsv --feature-source mine")
     split = Split("data", "val")
     manifest = split.manifest
-    assert (manifest.feature_source, manifest.feature_width, manifest.classes) == (
-        "visual-genome",
-        8,
-        5,
-    )
+    assert (manifest.feature_source, manifest.feature_width, manifest.classes) == ("mine", 8, 5)
     assert split.items["rounds"]["regions"].tolist() == [34] * 3 + [37] * 3 + [40] * 3
     for sample, regions in enumerate(images.values()):
         for name, dtype in ("features", "f2"), ("boxes", "f4"), ("classes", "f2"):

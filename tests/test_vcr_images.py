@@ -208,7 +208,7 @@ def test_replacing_a_corrupt_image_loses_no_work(
         ({"segms": [[]]}, "has 1 lists of polygons for 2 objects"),
         ({"boxes": [BOXES[0], [20, 20, 10, 10]]}, "which is not two corners"),
         ({"boxes": [BOXES[0], [1, 2, 3]]}, r"2.json: .*boxes\[1\]"),
-        ({"boxes": [BOXES[0], [70, 2, 80, 9]]}, "has a box wholly outside it"),
+        ({"boxes": [BOXES[0], [70, 2, 80, 9]]}, r"2.json.*Box 1, .* lies outside the image"),
         ({"width": 48, "height": 64}, "is 64x48 when upright, but .* one of 48x64"),
     ],
 )

@@ -30,7 +30,7 @@ SOURCES = "Give either --checkpoint and --data, or --scores, or --ranks, --dialo
 # The settings that make an evaluation another one. The rest only say how the work is done.
 DECIDING = (
     *("checkpoint", "scores", "weights", "data", "split", "long_dialogs", "subtask", "new_tags"),
-    *("ranks", "dialogs", "dense"),
+    *("max_regions", "ranks", "dialogs", "dense"),
 )
 SHORTHANDS = "scores.npz", "model.safetensors", "best"  # a path means the same without this ending
 
@@ -57,6 +57,9 @@ class Evaluation(Runtime):
     split: str = "val"
     long_dialogs: LongDialogs = "truncate"
     """discard leaves out long dialogs as the released code does; EvalAI needs them all."""
+    max_regions: int | None = None
+    """Rows of an image that VisDial and pretraining models read, the whole-image row included.
+    By default each checkpoint's own limit, if it has one."""
     recipe: str | None = None
     """The FILE.py of an experiment that changed the model. It is run, so it must be one you
     trust."""
@@ -172,6 +175,10 @@ def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
             rounds = score_split(_checkpoints(settings), split, settings, settings.long_dialogs)
             return _write(rounds, settings, folder)
         case "vcr":
+            if settings.max_regions is not None:
+                raise InputError(
+                    "VCR's models read the objects that are tagged. Drop --max-regions."
+                )
             from vlfast.vcr import evaluation
 
             given = settings.checkpoint, settings.subtask, settings.new_tags, settings.recipe
@@ -192,11 +199,11 @@ def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
 
 def _checkpoints(settings: Evaluation) -> list["Checkpoint"]:
     from vlfast.models.checkpoint import load_checkpoint
+    from vlfast.models.region_limit import with_max_regions
 
-    return [
-        load_checkpoint(path, settings.model_config, settings.text_encoder, settings.recipe)
-        for path in settings.checkpoint
-    ]
+    given = settings.model_config, settings.text_encoder, settings.recipe
+    loaded = (load_checkpoint(path, *given) for path in settings.checkpoint)
+    return [with_max_regions(checkpoint, settings.max_regions) for checkpoint in loaded]
 
 
 def _require_sweepable(settings: Evaluation, method: str) -> None:

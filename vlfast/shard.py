@@ -39,6 +39,7 @@ def visdial(
 
     tokenizer = Tokenizer.load(text_encoder)
     shard_visdial(dialogs, out, split, tokenizer, dense, overwrite=overwrite, **vars(regions))
+    _report(out, split)
 
 
 def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
@@ -46,6 +47,7 @@ def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
     from vlfast.vcr.conversion import shard_vcr
 
     shard_vcr(inputs)
+    _report(inputs.out, inputs.split)
 
 
 def cc(
@@ -70,6 +72,7 @@ def cc(
     from vlfast.pretrain.sharding import shard_cc
 
     shard_cc(captions, out, split, Tokenizer.load(text_encoder), regions, overwrite)
+    _report(out, split)
 
 
 def vqa(
@@ -103,6 +106,13 @@ def vqa(
 
     tokenizer = Tokenizer.load(text_encoder)
     shard_vqa(questions, out, split, tokenizer, regions, annotations, answers, hold_out, overwrite)
+    _report(out, split)
+
+
+def _report(out: Path, split: str) -> None:
+    from vlfast.data.overlap import report_new_split
+
+    report_new_split(out, split)
 
 
 @dataclass(frozen=True)

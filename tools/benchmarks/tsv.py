@@ -63,13 +63,15 @@ def peak_bytes(work: Work) -> int:
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
     path, ids = bench.generated.tsv, range(bench.size.dialogs)
-    for image, got, expected in zip(ids, ImageFeatures([path], ids), loop(path), strict=True):
+    for image, got, expected in zip(
+        ids, ImageFeatures([path], ids, "generated"), loop(path), strict=True
+    ):
         for member, values in expected.items():
             same = np.allclose(got[member], values, rtol=1e-5, atol=0)
             require(same, f"image {image}'s {member} differ.")
 
     works = {
-        "ours": lambda: deque(ImageFeatures([path], ids), 0),
+        "ours": lambda: deque(ImageFeatures([path], ids, "generated"), 0),
         "peer": lambda: deque(loop(path), 0),
     }
     size = path.stat().st_size

@@ -180,7 +180,7 @@ class Generated:
                 "gt_index": place,
             }
 
-        dialogs = [
+        dialogs: list[dict[str, Any]] = [
             {
                 "image_id": i,
                 "caption": text,
@@ -188,10 +188,10 @@ class Generated:
             }
             for i, text in enumerate(texts("caption", count))
         ]
-        dense = [
-            {"image_id": i, "round_id": 1 + i % ROUNDS, "relevance": row}
-            for i, row in enumerate(draw_relevance(rng, count, options).tolist())
-        ]
+        dense = []
+        for i, row in enumerate(draw_relevance(rng, count, options).tolist()):
+            row[dialogs[i]["dialog"][i % ROUNDS]["gt_index"]] = 1.0
+            dense.append({"image_id": i, "round_id": 1 + i % ROUNDS, "relevance": row})
         questions = texts("question", count * ROUNDS)
         answers = texts("answer", count * ROUNDS) + texts("option", WRONG_ANSWERS)
         return {"data": {"questions": questions, "answers": answers, "dialogs": dialogs}}, dense

@@ -69,7 +69,9 @@ def dialogs(path: Path, count: int, options: int = 100, rounds: int = 10, longer
 
 
 def dense(path: Path, count: int) -> None:
-    rows = draw_relevance(np.random.default_rng(0), count, 100).tolist()
+    relevance = draw_relevance(np.random.default_rng(0), count, 100)
+    relevance[:, 0] = 1  # the true answer
+    rows = relevance.tolist()
     entries = [{"image_id": i, "round_id": 1 + i % 10, "relevance": r} for i, r in enumerate(rows)]
     path.write_bytes(encode(entries))
 

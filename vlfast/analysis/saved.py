@@ -1,13 +1,10 @@
 """Finds and reads scores.npz."""
 
-import zipfile
-import zlib
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-import numpy as np
-
+from vlfast.data.files import decode_json
+from vlfast.data.numpy_files import DAMAGE, read_npz
 from vlfast.errors import InputError
 from vlfast.scores import EVALUATE_AGAIN, FORMAT_VERSION, SCORES, Scores
 from vlfast.vcr.results import QuestionScores
@@ -40,8 +37,7 @@ def load_scores(path: Path | str) -> Scores:
 
 def parse_scores(file: BinaryIO, path: str) -> Scores:
     try:
-        with np.lib.npyio.NpzFile(file) as saved:
-            arrays = dict(saved)
+        arrays = read_npz(file, path)
         if "format_version" not in arrays:
             raise InputError(f"{path} has no format version. {EVALUATE_AGAIN}")
         if (version := arrays.pop("format_version").item()) != FORMAT_VERSION:
@@ -51,13 +47,13 @@ def parse_scores(file: BinaryIO, path: str) -> Scores:
             )
         if (method := arrays.pop("method").item()) not in METHODS:
             raise OtherMethodError(f"{path} holds {method} scores. Give VisDial's or VCR's.")
-        text = msgspec.json.decode(arrays.pop("text").tobytes(), type=dict)
+        text = decode_json(arrays.pop("text").tobytes(), dict, f"The text in {path}", "")
         only_ranks = bool(arrays.pop("only_ranks"))
         scores = METHODS[method](arrays, text, path, only_ranks)
         scores.check()
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+    except (*DAMAGE, KeyError, TypeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not a scores file: {problem}. {EVALUATE_AGAIN}") from None
     return scores

@@ -1,7 +1,6 @@
 """Reads what a report is about: runs, evaluations, checkpoints and scores files."""
 
 import os
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from vlfast.analysis.blocks import Label
 from vlfast.analysis.saved import OtherMethodError, load_scores, scores_file
 from vlfast.console import say
-from vlfast.data.files import decode_json, read_json
+from vlfast.data.files import decode_json, read_json, read_toml
 from vlfast.errors import InputError
 from vlfast.scores import SCORES, Array, Scores
 from vlfast.visdial.results import SWEEP, parse_sweep
@@ -94,10 +93,7 @@ def _read(path: Path, label: Label) -> Subject:
 
 def _settings(folder: Path) -> dict[str, Any]:
     path = folder / "config.toml"
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-    except ValueError as error:
-        raise InputError(f"{path}: {error}. Restore the file that the run wrote.") from None
+    return read_toml(path, "Restore the file that the run wrote.") if path.exists() else {}
 
 
 def _log(path: Path) -> Columns:

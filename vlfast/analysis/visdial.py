@@ -22,7 +22,7 @@ from vlfast.analysis.published import RANK_BY_RELEVANCE, VISDIAL
 from vlfast.analysis.subjects import Columns, Subject
 from vlfast.metrics import option_ranks
 from vlfast.scores import EXAMPLES, Array, sample
-from vlfast.visdial.results import RoundScores, sweep
+from vlfast.visdial.results import IDS, RoundScores, sweep
 
 BUCKETS = "0 to 0.2", "to 0.4", "to 0.6", "to 0.8", "to 1"
 TOP_ANSWERS, LEAST_OCCURRENCES = 50, 10
@@ -182,7 +182,7 @@ def _examples(models: Models) -> Section:
         Table(
             f"Image {dialog['image_id']}: {dialog['caption']}",
             head,
-            [_turn(models, dialog["image_id"], turn) for turn in dialog["dialog"]],
+            [_turn(models, dialog, turn) for turn in dialog["dialog"]],
             folded=number > 1,
             prose=True,
         )
@@ -195,9 +195,10 @@ def _examples(models: Models) -> Section:
     return Section("Example dialogs", tables, note)
 
 
-def _turn(models: Models, image: int, turn: dict[str, Any]) -> Row:
+def _turn(models: Models, dialog: dict[str, Any], turn: dict[str, Any]) -> Row:
     arrays = models[0][1].arrays
-    items = np.flatnonzero((arrays["image_id"] == image) & (arrays["round_id"] == turn["round_id"]))
+    wanted = dialog | turn
+    items = np.flatnonzero(np.all([arrays[n] == wanted.get(n) for n in IDS if n in arrays], 0))
     row: list[str | Cell] = [f"{turn['round_id']}. {turn['question']}", turn["answer"] or ""]
     if not len(items):
         return row + [""] * len(models)

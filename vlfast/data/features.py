@@ -4,19 +4,17 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
 from vlfast.data.files import listing
 from vlfast.data.formats.paths import FORMATS, open_readers
-from vlfast.data.formats.reader import Reader
-from vlfast.data.regions import NO_BOXES, NO_SIZES, Regions, half_precision, region_rows
-from vlfast.data.sources import VISUAL_GENOME
+from vlfast.data.formats.reader import Reader, examine
+from vlfast.data.regions import NO_BOXES, NO_SIZES, Regions, half_precision, numbers, region_rows
+from vlfast.data.sources import VISUAL_GENOME, VISUAL_GENOME_WIDTH
 from vlfast.errors import InputError
 
 Members = dict[str, NDArray[Any]]
@@ -56,6 +54,10 @@ class _Entry(NamedTuple):
         with self.named():
             return self.reader.read(self.place)
 
+    def is_bottom_up(self) -> bool:
+        with self.named():
+            return examine(self.reader.record(self.place))
+
 
 class ImageFeatures:
     """Checks at once that every image has features, then yields their members in order."""
@@ -72,23 +74,25 @@ class ImageFeatures:
         by_reader: dict[Reader[Any], list[_Entry]] = {}
         for entry in self._entries:
             by_reader.setdefault(entry.reader, []).append(entry)
-        unknown = [reader.path for reader in by_reader if not reader.visual_genome]
-        if unknown and not feature_source:
-            raise InputError(
-                f"The format of {listing(unknown, 3)} does not tell which detector made the "
-                "features. Name it with --feature-source, the same for every split. Use "
-                f"{VISUAL_GENOME} only for those of Anderson et al.'s bottom-up-attention "
-                "ResNet-101, which the released checkpoints need."
-            )
+        unknown = [r.path for r, used in by_reader.items() if not used[0].is_bottom_up()]
         self.feature_source = feature_source or VISUAL_GENOME
         self._placing_given = self.feature_source.endswith(tuple(PLACING))
         first = self._entries[0]
-        if not self._placing_given and (lacks := first.read().lacks):
-            self.feature_source += lacks
-            say(f"{first.reader.path} {PLACING[lacks]}. The source is {self.feature_source}.")
+        lacks = "" if self._placing_given else first.read().lacks
+        self.feature_source += lacks
         self._layout = self._convert(first)[1]
         for entries in by_reader.values():  # a file of another kind should not wait for its turn
             self._read(entries[0])
+        if unknown and not feature_source:  # after the faults that no name would mend
+            raise InputError(
+                f"Nothing in {listing(unknown, 3)} tells which detector made the features: only "
+                f"TSV or LMDB records with bottom-up's own fields and {VISUAL_GENOME_WIDTH:,} "
+                "values a region do. Name it with --feature-source, the same for every split. Use "
+                f"{VISUAL_GENOME} only for those of Anderson et al.'s bottom-up-attention "
+                "ResNet-101, which the released checkpoints need."
+            )
+        if lacks:
+            say(f"{first.reader.path} {PLACING[lacks]}. The source is {self.feature_source}.")
         self.inputs: dict[str, Any] = {
             "--features": [r.stamp([e.place for e in used]) for r, used in by_reader.items()],
             "--feature-source": self.feature_source,
@@ -135,27 +139,51 @@ def _find(paths: Sequence[Path], image_ids: Sequence[int], skip_missing: bool) -
     """Overlapping files may repeat an image, as long as they agree on it."""
     wanted, held = set(image_ids), 0
     found: dict[int, _Entry] = {}
-    repeats = []
+    repeats: dict[int, list[_Entry]] = {}
     for reader in open_readers(paths):
         for image_id, place in reader.scan():
             held += 1
             if image_id in wanted:
                 entry = _Entry(image_id, reader, place)
                 if found.setdefault(image_id, entry) is not entry:
-                    repeats.append(entry)
+                    repeats.setdefault(image_id, [found[image_id]]).append(entry)
     if not held:
         raise InputError(f"There are no features in {listing(paths)}. {FORMATS}")
-    missing = [image_id for image_id in image_ids if image_id not in found]
+    missing = [image_id for image_id in dict.fromkeys(image_ids) if image_id not in found]
     if not found or (missing and not skip_missing):
         raise InputError(
-            f"{len(missing):,} of {len(image_ids):,} images have no features in "
+            f"{len(missing):,} of {len(wanted):,} images have no features in "
             f"{listing(paths)}, which hold {held:,} images. Add the files that hold "
             f"them to --features. The missing ids: {listing(missing)}."
         )
-    for entry in repeats:
-        first = found[entry.image_id]
-        if not all(map(np.array_equal, astuple(first.read()), astuple(entry.read()))):
-            raise InputError(
-                f"There are different features in {first} and in {entry}. Remove one of them."
-            )
+    found |= {image_id: _whole_copy(copies) for image_id, copies in repeats.items()}
     return [found[image_id] for image_id in image_ids if image_id in found]
+
+
+def _whole_copy(copies: list[_Entry]) -> _Entry:
+    """Published files have lines that a killed writer cut short, beside whole ones."""
+    readable, errors = [], []
+    for entry in copies:
+        try:
+            with entry.named():
+                readable.append((entry, _values(entry.reader.read(entry.place))))
+        except InputError as error:
+            errors.append(error)
+    if not readable:
+        raise errors[0]
+    whole, values = max(readable, key=lambda copy: len(copy[1]))
+    for entry, own in readable:
+        if not values.startswith(own):  # a cut may leave whole rows, of a smaller width
+            raise InputError(
+                f"There are different features in {whole} and in {entry}. Remove one of them."
+            )
+    complete = [entry for entry, own in readable if len(own) == len(values)]
+    if cut := [entry for entry in copies if entry not in complete]:
+        say(f"Skipping {listing(cut)}, cut short or damaged. A whole copy is in {whole}.")
+    return whole
+
+
+def _values(regions: Regions) -> bytes:
+    """In the order of a TSV's line."""
+    fields = regions.width, regions.height, regions.boxes, regions.features, regions.classes
+    return b"".join(numbers("values", field).tobytes() for field in fields if field is not None)

@@ -1,4 +1,4 @@
-"""Users' JSON and text files, and the image ids in them."""
+"""Users' JSON, TOML and text files, and the image ids in them."""
 
 import codecs
 import gzip
@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import re
+import tomllib
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +15,14 @@ from typing import Any
 
 import msgspec
 
+from vlfast.data import limits
 from vlfast.errors import InputError
 
 IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.0|\.jpe?g|\.png)?", re.IGNORECASE)
+# tomllib's memory grows with the square of the number of a key's parts.
+DEEP_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)""" + f"{{{limits.DEPTH}}}"
+)
 
 
 def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
@@ -27,6 +33,27 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
     """
     with _opened(path) as file:
         return decode_json(file.read(), schema, str(path), expected)
+
+
+def read_toml(path: Path, remedy: str = "It must be TOML, saved as UTF-8.") -> dict[str, Any]:
+    with _opened(path) as file:
+        content = file.read(limits.TOML_BYTES + 1)
+    if len(content) > limits.TOML_BYTES:
+        raise InputError(
+            f"{path} is larger than the {limits.TOML_BYTES >> 10} KiB that settings may take. "
+            "Check that it is the right file."
+        )
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        if DEEP_KEY.search(text):
+            raise RecursionError
+        values = tomllib.loads(text)
+    except RecursionError:
+        raise limits.too_deep(path) from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. {remedy}") from None
+    limits.require_shallow(values, path)
+    return values
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -63,11 +90,31 @@ def read_json_lines(path: Path, schema: Any, expected: str) -> Iterator[tuple[in
             yield number, decode_json(line, schema, f"{path}, line {number}", expected)
 
 
+class _Unpacking(io.RawIOBase):
+    """A gzip file's content, up to where it outgrows what has been read of the file."""
+
+    def __init__(self, packed: io.BufferedReader) -> None:
+        self._packed, self._content, self._size = packed, gzip.GzipFile(fileobj=packed), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._size += (count := self._content.readinto(buffer))
+        if self._size > limits.ALLOWANCE and self._size > limits.most_unpacked(self._packed.tell()):
+            raise InputError(
+                f"{self._packed.name} unpacks to more than {limits.ALLOWANCE >> 20} MiB plus "
+                f"{limits.EXPANSION} times its size, far more than annotations do. If it is the "
+                "right file, unpack it first."
+            )
+        return count
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield file
+        with path.open("rb") as file:
+            yield io.BufferedReader(_Unpacking(file)) if path.suffix.lower() == ".gz" else file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(
             f"{path} is not a complete gzip file ({error}). Fetch it again, or drop the .gz "
@@ -80,7 +127,9 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
 def decode_json(content: bytes, schema: Any, where: str, expected: str) -> Any:
     content = content.removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(content, type=schema, strict=False)
+        value = msgspec.json.decode(content, type=schema, strict=False)
+    except RecursionError:
+        raise limits.too_deep(where) from None
     except msgspec.ValidationError as error:
         raise InputError(f"{where}: {error}. {expected}".rstrip()) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -90,6 +139,8 @@ def decode_json(content: bytes, schema: Any, where: str, expected: str) -> Any:
             f"{where}: {error}{near}. It must be one complete JSON value, without NaN or comments, "
             "saved as UTF-8; if the file is gzipped, its name must end in .gz."
         ) from None
+    limits.require_shallow(value, where)
+    return value
 
 
 def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from vlfast.data.boxes import check_boxes
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import extension
 
@@ -54,6 +55,7 @@ def region_rows(regions: Regions, feature_source: str | None = None) -> RegionRo
             size = np.where((far := boxes[:, 2:].max(0)) > 0, far, 1)
         else:
             size = _size(regions)
+        check_boxes(boxes, *size.tolist())
         locations[1:, :4] = boxes / size[[0, 1, 0, 1]]
         locations[1:, 4] = (boxes[:, 2:] - boxes[:, :2]).prod(1) / size.prod()
 
@@ -94,13 +96,13 @@ def to_half(values: NDArray[Any]) -> NDArray[np.float16]:
 
 def _size(regions: Regions) -> NDArray[np.float32]:
     if not regions.lacks:
-        size = _numbers("width and height", [regions.width, regions.height])
+        size = numbers("width and height", [regions.width, regions.height])
         if size.shape == (2,) and size.min() > 0:
             return size
     raise InputError(f"The image's size is {regions.width} by {regions.height}. Give it in pixels.")
 
 
-def _numbers(name: str, values: Any) -> NDArray[np.float32]:
+def numbers(name: str, values: Any) -> NDArray[np.float32]:
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(values, np.float32)
@@ -116,7 +118,7 @@ def _numbers(name: str, values: Any) -> NDArray[np.float32]:
 def _matrix(
     name: str, values: ArrayLike, rows: int | None, columns: int | None
 ) -> NDArray[np.float32]:
-    array = _numbers(name, values)
+    array = numbers(name, values)
     if not (
         array.ndim == 2
         and array.size

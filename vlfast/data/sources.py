@@ -7,6 +7,8 @@ DEFAULT_TEXT_ENCODER = "google-bert/bert-base-uncased"
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 BOXES = 36  # an image, as in the published features
 VISUAL_GENOME = "visual-genome"  # the detector behind bottom-up TSVs and released checkpoints
+VISUAL_GENOME_WIDTH = 2048
+VISUAL_GENOME_CLASSES = 1600  # without the background
 RELEASED_EMBEDDINGS = "released-bert-da"  # R2C's H5 files, behind the released VCR checkpoints
 
 

@@ -1,4 +1,4 @@
-"""Text to word pieces, through `tokenizers` alone: importing transformers takes seconds."""
+"""Text to word pieces, and what identifies the way in which that is done."""
 
 import functools
 import hashlib
@@ -8,28 +8,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from vlfast.data import hub
-from vlfast.data.files import read_entries, read_json
+from vlfast.console import say
+from vlfast.data.tokenizer_files import BERT_SPECIALS, load_backend, special_id, word_piece
 from vlfast.errors import InputError
 
-BERT_SPECIALS = {
-    "cls_token": "[CLS]",
-    "sep_token": "[SEP]",
-    "mask_token": "[MASK]",
-    "pad_token": "[PAD]",
-    "unk_token": "[UNK]",
-}
-SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the later one wins
+UNUSUAL = 0.01  # a share of unknown tokens
 CHUNK = 16384  # texts per call; an encoding takes far more memory than its ids
+
+Rules = dict[str, str]
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, name: str, specials: dict[str, str]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, specials: dict[str, str], name: str) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # "[SEP]" in a text is split like any other word
@@ -38,53 +33,48 @@ class Tokenizer:
         self._specials = {role: text for role, text in specials.items() if text in self._vocabulary}
         self.name = name
         self.cls, self.sep, self.mask = (
-            _special_id(self._vocabulary, specials[role], name)
+            special_id(self._vocabulary, specials[role], name)
             for role in ("cls_token", "sep_token", "mask_token")
         )
         self.size = max(self._vocabulary.values()) + 1
 
     @classmethod
     def load(cls, name_or_dir: str | Path) -> "Tokenizer":
-        """From a model on the Hugging Face hub, or a folder with tokenizer.json or vocab.txt."""
+        """From a model on the Hugging Face hub, or a folder with a tokenizer's files."""
         name = str(name_or_dir)
-        remedy = "Or give a folder that holds tokenizer.json or vocab.txt."
-        folder = hub.model_folder(name, ["tokenizer.json", "vocab.txt", *SETTINGS_FILES], remedy)
-        settings: dict[str, Any] = {}
-        for file in SETTINGS_FILES:
-            if (folder / file).is_file():
-                settings |= read_json(folder / file, dict)
-        specials = {}
-        for role, default in BERT_SPECIALS.items():
-            token = settings.get(role) or default
-            specials[role] = token["content"] if isinstance(token, dict) else token
-
-        if (file_path := folder / "tokenizer.json").is_file():
-            backend = _parse(file_path)
-        elif (file_path := folder / "vocab.txt").is_file():
-            vocabulary = {piece: number for number, piece in enumerate(read_entries(file_path))}
-            cased = "The" in vocabulary or "A" in vocabulary
-            backend = _word_piece(vocabulary, name, specials, lowercase=not cased)
-        else:
-            raise InputError(
-                f"{name} has neither tokenizer.json nor vocab.txt. Name a BERT model on the "
-                "Hugging Face hub, or a folder that holds one of those files."
-            )
-        if isinstance(backend.normalizer, normalizers.BertNormalizer):
-            for key, field in ("do_lower_case", "lowercase"), ("strip_accents", "strip_accents"):
-                if settings.get(key) is not None:  # as in transformers, these win
-                    setattr(backend.normalizer, field, settings[key])
-        return cls(backend, name, specials)
+        return cls(*load_backend(name), name)
 
     @classmethod
     def from_vocabulary(cls, vocabulary: dict[str, int], name: str = "custom") -> "Tokenizer":
         """Uncased BERT WordPiece. The vocabulary needs [CLS], [SEP], [MASK] and [UNK]."""
-        return cls(
-            _word_piece(vocabulary, name, BERT_SPECIALS, lowercase=True), name, BERT_SPECIALS
-        )
+        return cls(word_piece(vocabulary, name, BERT_SPECIALS, lowercase=True), BERT_SPECIALS, name)
 
     @functools.cached_property
     def vocabulary_hash(self) -> str:
         return hashlib.sha256(json.dumps(self._vocabulary, sort_keys=True).encode()).hexdigest()
+
+    @functools.cached_property
+    def rules(self) -> Rules:
+        """All that decides a text's ids besides the vocabulary, such as lower-casing."""
+        return _rules(self._backend, self._specials)
+
+    def differences(self, rules: Rules | None) -> list[str]:
+        """From the rules that a file recorded, in words. Format 1 recorded none.
+
+        A setting that one side lacks is left out, since versions of `tokenizers` add some.
+        """
+        both = (
+            (key, self.rules[key], own) for key, own in (rules or {}).items() if key in self.rules
+        )
+        return [f"{key} is {here}, not {there}" for key, here, there in both if here != there]
+
+    def unusual_rules(self) -> list[str]:
+        """How it differs from what its vocabulary would give as a bare vocab.txt."""
+        if not self._vocabulary.keys() >= {"[CLS]", "[SEP]", "[UNK]"}:
+            return []
+        return self.differences(
+            _rules(word_piece(self._vocabulary, self.name, BERT_SPECIALS), BERT_SPECIALS)
+        )
 
     def encode(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Word pieces with no special tokens: text i is `ids[offsets[i] : offsets[i + 1]]`."""
@@ -100,6 +90,14 @@ class Tokenizer:
             pieces.append(np.fromiter(itertools.chain.from_iterable(ids), np.int32))
         return np.concatenate(pieces), np.cumsum(lengths, dtype=np.int32)
 
+    def report_unknown(self, ids: NDArray[Any], uses: NDArray[Any] | None = None) -> None:
+        """Says how much of a text the vocabulary lacks. `uses` counts each of the ids."""
+        if len(ids):
+            unknown = self._vocabulary.get(self._specials.get("unk_token", ""), -1)
+            share = np.average(ids == unknown, weights=uses)
+            advice = " Check that it suits the text's language and case." * int(share > UNUSUAL)
+            say(f"{share:.2%} of the tokens are unknown to the tokenizer {self.name}.{advice}")
+
     def save(self, folder: Path) -> None:
         """Writes files that both `load` and transformers' AutoTokenizer read."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,29 +106,22 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _special_id(vocabulary: dict[str, int], token: str, name: str) -> int:
-    if token not in vocabulary:
-        raise InputError(f"The vocabulary of {name} has no {token}. Use a BERT model's tokenizer.")
-    return vocabulary[token]
+def _rules(backend: tokenizers.Tokenizer, specials: dict[str, str]) -> Rules:
+    described = msgspec.json.decode(backend.to_str())
+    if (normalizer := described["normalizer"]) and normalizer.get("strip_accents", False) is None:
+        normalizer["strip_accents"] = normalizer["lowercase"]  # as BertNormalizer takes it
+    if isinstance(described["model"].get("vocab"), dict):  # a list also holds the pieces' scores
+        del described["model"]["vocab"]
+    # Special ones are split like other words, and so decide nothing.
+    added = [token for token in described["added_tokens"] if not token["special"]]
+    rules: Rules = {role: specials[role] for role in ("cls_token", "sep_token", "mask_token")}
+    rules["added_tokens"] = _rule(added)
+    for part in "normalizer", "pre_tokenizer", "model":
+        settings = described[part] or {"type": None}
+        rules |= {f"{part}.{key}": _rule(value) for key, value in settings.items()}
+    return rules
 
 
-def _word_piece(
-    vocabulary: dict[str, int], name: str, specials: dict[str, str], lowercase: bool
-) -> tokenizers.Tokenizer:
-    unknown, sep, cls = (
-        (specials[role], _special_id(vocabulary, specials[role], name))
-        for role in ("unk_token", "sep_token", "cls_token")
-    )
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown[0]))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.post_processor = processors.BertProcessing(sep, cls)
-    backend.decoder = decoders.WordPiece()
-    return backend
-
-
-def _parse(path: Path) -> tokenizers.Tokenizer:
-    try:
-        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise InputError(f"{path} is damaged ({error}). Fetch or save it again.") from None
+def _rule(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return text if len(text) <= 32 else hashlib.sha256(text.encode()).hexdigest()[:32]

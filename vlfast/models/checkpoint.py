@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from torch import Tensor
 
 from vlfast.data import hub
@@ -50,6 +51,7 @@ class Checkpoint:
     stored: tuple[str, ...] = ()  # the weights' names as --init found them, before any was dropped
     experiment: Experiment | None = None  # the user's own code that trained it
     change: Change | None = None  # with one, `weights` has only what fits the unaltered model
+    max_regions: int | None = None  # the user's limit for scoring, in place of that in `inputs`
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -84,6 +86,7 @@ def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: 
     description = {
         **checkpoint.inputs,
         "vocabulary_hash": checkpoint.tokenizer.vocabulary_hash,
+        "tokenizer_rules": checkpoint.tokenizer.rules,
         "feature_source": checkpoint.feature_source,
         "model": asdict(checkpoint.config),
     }
@@ -129,6 +132,8 @@ def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
 
     remedy = f"Give {flag} a hub name or, when offline, a folder written by save_pretrained."
     folder = hub.model_folder(name, [CONFIG], remedy)
+    if (folder / CONFIG).is_file():
+        read_json(folder / CONFIG)  # within the limits, which transformers lacks
     try:
         config = EncoderConfig.from_json(AutoConfig.from_pretrained(folder).to_dict(), name)
     except InputError:
@@ -166,7 +171,8 @@ def _load_folder(folder: Path, recipe: Code) -> Checkpoint:
     except msgspec.ValidationError as error:
         raise InputError(f"{folder}/config.json: {error}. Copy the checkpoint again.") from None
     weights = read_tensors(folder / WEIGHTS)
-    wrong = unlike(dict(Model(config).named_parameters()), weights)
+    with torch.device("meta"):  # the config may declare any size
+        wrong = unlike(dict(Model(config).named_parameters()), weights)
     if change := Change.of(experiment, recipe, folder, weights):
         weights = {name: tensor for name, tensor in weights.items() if name not in wrong}
     elif wrong:
@@ -175,10 +181,12 @@ def _load_folder(folder: Path, recipe: Code) -> Checkpoint:
             f"misshapen: {', '.join(wrong)}. Copy the checkpoint again."
         )
     vocabulary_hash = description.pop("vocabulary_hash", None)
+    rules = description.pop("tokenizer_rules", None)
     feature_source = description.pop("feature_source", None)
     checkpoint = Checkpoint(
         str(folder), config, weights, tokenizer_loader(folder), feature_source, description
     )
-    if checkpoint.tokenizer.vocabulary_hash != vocabulary_hash:
+    tokenizer = checkpoint.tokenizer
+    if tokenizer.vocabulary_hash != vocabulary_hash or tokenizer.differences(rules):
         raise InputError(f"{folder} holds another tokenizer than it was trained with. Restore it.")
     return replace(checkpoint, experiment=experiment, change=change)

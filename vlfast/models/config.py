@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from vlfast.data.limits import AXIS, LAYERS
 from vlfast.errors import InputError
 
 
@@ -42,6 +43,9 @@ class EncoderConfig:
             least = 0 if field.name in ("v_num_hidden_layers", "answers") else 1
             if field.type is int and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{field.name} must be a positive whole number, not {value!r}.")
+            most = LAYERS if field.name.endswith("layers") else AXIS
+            if field.type is int and value > most:
+                raise InputError(f"{field.name} is {value:,}, beyond the limit of {most:,}.")
         for prefix in ("", "v_", "bi_"):
             width, heads = f"{prefix}hidden_size", f"{prefix}num_attention_heads"
             if getattr(self, width) % getattr(self, heads):

@@ -24,10 +24,12 @@ class Image:
     classes: NDArray[np.floating] | None = None  # [rows, classes]
 
 
-def read_images(split: Split, samples: Indices, most_rows: int, classes: bool) -> list[Image]:
+def read_images(
+    split: Split, samples: Indices, most_rows: int | None, classes: bool
+) -> list[Image]:
     """A sample that comes twice gives the same object."""
     distinct, which = np.unique(samples, return_inverse=True)
-    counts = np.minimum(split.rows("boxes")[distinct], most_rows)
+    counts = split.rows("boxes")[distinct].clip(0, most_rows)
     members = ("features", "boxes", "classes")[: 2 + classes]
     images = list(map(Image, *(split.read_each(distinct, name, 0, counts) for name in members)))
     return [images[at] for at in which.tolist()]

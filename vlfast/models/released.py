@@ -119,7 +119,8 @@ def import_weights(
         table = torch.randn(SEGMENTS - 2, config.hidden_size, generator=torch.Generator())
         state[EXTENSION] = table * INITIAL_DEVIATION
 
-    parameters = dict(Model(config).named_parameters())
+    with torch.device("meta"):  # the config may declare any size
+        parameters = dict(Model(config).named_parameters())
     keys = {name: released_keys(name, config.two_stream) for name in parameters}
     present = {_part(name) for name in keys if any(key in state for key in keys[name])}
     present |= {"encoder", "text_pooler", "vision_pooler"} if config.two_stream else {"encoder"}

@@ -12,6 +12,7 @@ from vlfast.data.reader import Split
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint, load_text_encoder, read_config
 from vlfast.models.model import Model
 from vlfast.models.provenance import adapt, require_match, with_features
+from vlfast.models.region_limit import KEY
 from vlfast.models.settings import EncoderRecipe
 
 # What one- and two-stream models have in common. Their poolers and match heads differ.
@@ -46,6 +47,8 @@ def start_for(split: Split, recipe: EncoderRecipe, images: bool | None, reset: b
     if reset:
         start = adapt(start, split)
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on it.")
+    if start.feature_source != loaded.feature_source or KEY not in start.inputs:
+        start = replace(start, inputs=start.inputs | {KEY: None})  # nobody chose one for these
     assumed = "config", "feature_source", "tokenizer"
     if start.change and any(getattr(start, name) != getattr(loaded, name) for name in assumed):
         raise start.change.refusal()

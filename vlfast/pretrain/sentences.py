@@ -14,6 +14,7 @@ from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.examples import Example, Piece, read_images
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
+from vlfast.models.region_limit import RegionLimit, most_rows
 from vlfast.ops.dispatch import extension
 from vlfast.pretrain.settings import CC, LIMITS, TABLE, Limits
 
@@ -35,7 +36,9 @@ class SentenceReader:
         self.split, self.table, self.tokenizer = split, split.items[TABLE], model.tokenizer
         limits = Limits(**model.inputs.get(method, asdict(LIMITS[method])))
         self._length = min(limits.max_length, model.config.max_position_embeddings)
-        self._regions = limits.max_regions
+        limit = RegionLimit(model, model.inputs.get(method, {}), LIMITS[method].max_regions)
+        limit.check(most_rows(split), split.folder)
+        self._regions = limit.rows
         # As in ViLBERT, a long caption keeps its SEP and a long question loses it.
         self._words = self._length - (2 if method == CC else 1)
 
@@ -46,7 +49,7 @@ class SentenceReader:
         """The token and region rows of each item, or of its image with one of `sentences`."""
         lengths = self.table["length"][items if sentences is None else sentences]
         regions = self.split.rows("boxes")[self.table["sample"][items]]
-        return np.minimum(lengths + 2, self._length) + np.minimum(regions, self._regions)
+        return np.minimum(lengths + 2, self._length) + regions.clip(0, self._regions)
 
     def groups(self, count: int | None, max_rows: int) -> list[Indices]:
         """The first items, in runs that fit one scoring pass each and that all ranks agree on."""

@@ -25,7 +25,7 @@ class Limits:
     """How much of a sentence and its image a model reads. Checkpoints record these."""
 
     max_length: int
-    max_regions: int
+    max_regions: int | None  # None is all
 
 
 LIMITS = {CC: Limits(36, 37), VQA: Limits(16, 100)}  # ViLBERT's
@@ -38,8 +38,9 @@ class PretrainRecipe(EncoderRecipe):
     depend on them."""
     max_length: int
     """Tokens in a sentence, CLS and SEP included."""
-    max_regions: int
-    """Rows of an image, the whole-image row included."""
+    max_regions: int | None = None
+    """Rows of an image, the whole-image row included; later regions are dropped. None reads them
+    all, except that VQA takes 99 of the published features' 100, as ViLBERT does."""
     dropout: float = 0.1
     """The answer head's own is 0.5, unless this is 0."""
     val_items: int | None = None

@@ -159,6 +159,7 @@ def _write(
     images, firsts, samples = np.unique(image_ids[order], return_index=True, return_inverse=True)
     bounds = np.append(firsts, len(texts))  # of each image's sentences
     pieces, offsets = tokenizer.encode(texts)
+    tokenizer.report_unknown(pieces)
     pieces = pieces.astype(np.uint16) if tokenizer.size <= 2**16 else pieces
 
     kept = writer.resume(**source.inputs, image_ids=images, word_pieces=(pieces, offsets, bounds))
@@ -172,6 +173,7 @@ def _write(
 
     items = {
         "sample": samples.astype(np.int32),
+        "image_id": image_ids[order],
         "start": offsets[:-1] - offsets[firsts][samples],  # among the sample's tokens
         "length": np.diff(offsets),
     } | {name: column[order] for name, column in columns.items()}

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from vlfast.arrays import Indices
 from vlfast.data.reader import Split
+from vlfast.data.sources import VISUAL_GENOME
 from vlfast.engine.task import Splits
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.packing import Chunk
+from vlfast.models.region_limit import PUBLISHED_ROWS, most_rows
 from vlfast.models.start import load_resumed, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
 from vlfast.pretrain.sentences import SentenceReader
-from vlfast.pretrain.settings import Limits, PretrainRecipe
+from vlfast.pretrain.settings import LIMITS, VQA, Limits, PretrainRecipe
 
 R = TypeVar("R", bound=PretrainRecipe)
 
@@ -48,7 +50,11 @@ class SentenceTask(EncoderTask[R]):
     def _start(self, recipe: R, split: Split) -> Checkpoint:
         start = start_for(split, recipe, True, recipe.adapt)
         start, meanings = self._with_head(start, recipe, split)
-        limits = asdict(Limits(recipe.max_length, recipe.max_regions))
+        regions = recipe.max_regions
+        published = start.feature_source == VISUAL_GENOME and most_rows(split) == PUBLISHED_ROWS
+        if regions is None and recipe.method == VQA and published:
+            regions = LIMITS[VQA].max_regions
+        limits = asdict(Limits(recipe.max_length, regions))
         return with_inputs(start, recipe, {recipe.method: limits} | meanings)
 
     def _with_head(

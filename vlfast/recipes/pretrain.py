@@ -1,7 +1,5 @@
 """ViLBERT's stages between BERT and VisDial."""
 
-from dataclasses import asdict
-
 from vlfast.pretrain.settings import CC, LIMITS, VQA, CcRecipe, VqaRecipe
 
 __all__ = ["cc_pretrain", "vqa_pretrain"]
@@ -10,7 +8,7 @@ __all__ = ["cc_pretrain", "vqa_pretrain"]
 def cc_pretrain() -> CcRecipe:
     """Masked words, masked regions and alignment on Conceptual Captions, from BERT."""
     return CcRecipe(
-        **asdict(LIMITS[CC]),
+        max_length=LIMITS[CC].max_length,
         batch_size=512,
         epochs=10,
         shuffle_window=16,  # of some 3,300 shards, each a random draw; all could not stay open
@@ -24,7 +22,7 @@ def cc_pretrain() -> CcRecipe:
 def vqa_pretrain() -> VqaRecipe:
     """VQA v2, from the result of cc_pretrain."""
     return VqaRecipe(
-        **asdict(LIMITS[VQA]),
+        max_length=LIMITS[VQA].max_length,
         batch_size=256,
         epochs=20,
         lr=4e-5,

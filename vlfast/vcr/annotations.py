@@ -1,5 +1,6 @@
 """VCR's question files, checked."""
 
+import hashlib
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,11 +41,18 @@ class Question(msgspec.Struct, gc=False):
     rationale_choices: _Choices
     answer_label: _Label | None = None
     rationale_label: _Label | None = None
+    img_fn: str | None = None
 
     @property
     def image(self) -> int:
         """The number that ends `img_id`, under which the feature files hold the image."""
         return image_number(self.img_id)
+
+    @property
+    def image_key(self) -> int:
+        """The same for one image in any split, unlike its number."""
+        name = (self.img_fn or str(self.img_id)).strip().replace("\\", "/")
+        return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())
 
     @property
     def sentences(self) -> list[Sentence]:

@@ -11,10 +11,10 @@ import pybase64
 
 from vlfast.data.files import read_entries, read_lines
 from vlfast.data.pickles import load_plain
+from vlfast.data.sources import VISUAL_GENOME_CLASSES
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, image_number
 
-VISUAL_GENOME_CLASSES = 1600
 TSV_LAYOUT = (
     "A row is an image number, a count, and base64 of that many little-endian int64 class ids, "
     "separated by tabs, in a UTF-8 file with no header."

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress
+from vlfast.data.limits import require_size
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 from vlfast.vcr.annotations import CHOICES, TASKS, Question
@@ -80,6 +81,7 @@ class _H5File:
                 raise self.error(f"has no [rows, {self.width}] numbers as {name}, for {what}")
         if rows is not None and shape[0] != rows:
             raise self.error(f"has {shape[0]} rows in {name}, but {what} needs {rows}: {why}")
+        require_size(f"In {self.path}, {name}", shape, array.dtype.itemsize)
         return array
 
     def error(self, problem: str) -> InputError:

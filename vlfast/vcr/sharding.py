@@ -6,7 +6,7 @@ so the query's words are stored four times, each with its own embeddings.
 
 import itertools
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -119,9 +119,12 @@ def add_questions(
                     arrays |= images.members()
                 writer.add(f"{image:012d}", {"image": image, "questions": sample.record()}, arrays)
                 advance(len(sample.numbers))
+    keys = np.array([question.image_key for question in questions], np.int64)
+    columns = {task: table.columns() for task, table in tables.items()}
+    columns[TASKS[0]]["image_key"] = keys  # this table has a row for each question
     return writer.finish(
         METHOD,
-        {task: table.columns() for task, table in tables.items()},
+        columns,
         tokenizer,
         images.source if images else None,
         {
@@ -164,11 +167,12 @@ class _WordPieces:
     """Each word is split alone, so each distinct word is split once."""
 
     def __init__(self, questions: Sequence[Question], tokenizer: Tokenizer) -> None:
-        words = set(NAMES)
+        words = Counter(NAMES)
         for question in questions:
             tokens = itertools.chain(question.objects, *question.sentences)
             words.update([token for token in tokens if isinstance(token, str)])
         ids, offsets = tokenizer.encode(texts := sorted(words))
+        tokenizer.report_unknown(ids, np.repeat([words[word] for word in texts], np.diff(offsets)))
         self.by_word = {
             word: ids[start:end].tolist()
             for word, (start, end) in zip(texts, itertools.pairwise(offsets), strict=True)
@@ -261,7 +265,7 @@ class _ItemTable:
     def add(self, row: list[int], lengths: list[int], piece_lengths: list[int]) -> None:
         self._rows.extend(row + lengths + piece_lengths)
 
-    def columns(self) -> dict[str, NDArray[np.int32]]:
+    def columns(self) -> dict[str, NDArray[Any]]:
         """In file order, which need not be the samples'."""
         rows = np.array(self._rows, np.int32).reshape(-1, len(COLUMNS) + 4 * CHOICES)
         rows = rows[np.argsort(rows[:, COLUMNS.index("question")], kind="stable")]

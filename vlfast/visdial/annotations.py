@@ -1,5 +1,6 @@
-"""VisDial's dialog and dense-relevance files, checked and held as columns."""
+"""VisDial's dialog files, checked and held as columns."""
 
+import functools
 import struct
 from array import array
 from collections import Counter
@@ -11,8 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.console import say
-from vlfast.data.files import listing, parse_image_id, read_json
+from vlfast.data.files import parse_image_id, read_json
 from vlfast.errors import InputError
 
 DIALOGS_LAYOUT = (
@@ -20,7 +20,8 @@ DIALOGS_LAYOUT = (
     '"caption", "dialog": [{"question", "answer", "answer_options", "gt_index"}]}]}}, whose '
     "rounds hold indices from 0."
 )
-DENSE_LAYOUT = 'A dense file is [{"image_id", "round_id", "gt_relevance" or "relevance"}].'
+
+DialogNumber = Annotated[int, msgspec.Meta(ge=1)]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,46 @@ class Dialogs:
     def scored_round_ids(self) -> NDArray[np.int32]:
         return self.round_id[self.scored]
 
+    @functools.cached_property
+    def numbers(self) -> NDArray[np.int32] | None:
+        """Each dialog's place among those of its image, from 1. None if no two share one."""
+        seen = Counter[int]()
+        numbers = []
+        for image_id in self.image_ids.tolist():
+            seen[image_id] += 1
+            numbers.append(seen[image_id])
+        return np.array(numbers, np.int32) if len(seen) < len(numbers) else None
+
+    @property
+    def scored_ids(self) -> dict[str, NDArray[Any]]:
+        """The columns that name each scored round."""
+        ids: dict[str, NDArray[Any]] = {"image_id": self.scored_image_ids}
+        if self.numbers is not None:
+            ids["dialog_number"] = self.numbers[self.scored_dialogs]
+        return ids | {"round_id": self.scored_round_ids}
+
+    @functools.cached_property
+    def _by_image(self) -> dict[int, list[int]]:
+        places: dict[int, list[int]] = {}
+        for dialog, image_id in enumerate(self.image_ids.tolist()):
+            places.setdefault(image_id, []).append(dialog)
+        return places
+
+    def name(self, dialog: int) -> str:
+        number = None if self.numbers is None else self.numbers.item(dialog)
+        return dialog_name(self.image_ids.item(dialog), number)
+
+    def find(self, image_id: int, number: int | None, source: Path) -> int | None:
+        """The dialog that an entry of `source` means, if it is here."""
+        places = self._by_image.get(image_id, [])
+        if number is None and len(places) > 1:
+            raise InputError(
+                f"{self.path} has {len(places)} dialogs about image {image_id}, and {source} does "
+                'not say which it means. Give such entries a "dialog_number": the dialog\'s place '
+                "among those of its image, from 1."
+            )
+        return places[(number or 1) - 1] if (number or 1) <= len(places) else None
+
     def record(self, dialog: int, with_options: bool = True) -> dict[str, Any]:
         """As a shard stores a dialog, and a report quotes it."""
         start, end = self.starts[dialog : dialog + 2].tolist()
@@ -85,21 +126,10 @@ class Dialogs:
             rounds[self.scored[row] - start]["options"] = options
         return {
             "image_id": self.image_ids.item(dialog),
+            **({} if self.numbers is None else {"dialog_number": self.numbers.item(dialog)}),
             "caption": self.captions[dialog],
             "dialog": rounds,
         }
-
-
-@dataclass(frozen=True)
-class Dense:
-    path: Path
-    rounds: dict[int, tuple[int, NDArray[np.float32]]]  # by image id: round id, relevance
-
-
-@dataclass(frozen=True)
-class Relevance:
-    rows: NDArray[np.int64]  # [dense rounds], ascending indices of scored rounds
-    values: NDArray[np.float32]  # [dense rounds, options]
 
 
 class _Round(msgspec.Struct):
@@ -126,11 +156,8 @@ class _DialogFile(msgspec.Struct):
     data: _Data
 
 
-class _DenseRound(msgspec.Struct):
-    image_id: int | str
-    round_id: int
-    gt_relevance: list[float] | None = None
-    relevance: list[float] | None = None
+def dialog_name(image_id: int, number: int | None) -> str:
+    return f"image {image_id}" + (f" dialog {number}" if number else "")
 
 
 def read_dialogs(path: Path) -> Dialogs:
@@ -152,12 +179,6 @@ def read_dialogs(path: Path) -> Dialogs:
                 f"{path}, dialogs[{number}] (image {dialog.image_id}): {error}"
             ) from None
 
-    repeated = [image_id for image_id, count in Counter(columns.image_ids).items() if count > 1]
-    if repeated:
-        raise InputError(
-            f"{path} has more than one dialog for image {listing(repeated)}. Dense annotations "
-            "and ranks are matched by image id, so keep one dialog an image."
-        )
     return Dialogs(
         path,
         data.questions,
@@ -261,62 +282,3 @@ class _Columns:
 def _check_index(name: str, index: int, count: int) -> None:
     if not 0 <= index < count:
         raise InputError(f"has {name} {index}, which must be an index from 0 to {count - 1}.")
-
-
-def read_dense(path: Path) -> Dense:
-    rounds: dict[int, tuple[int, NDArray[np.float32]]] = {}
-    for number, entry in enumerate(read_json(path, list[_DenseRound], DENSE_LAYOUT)):
-        try:
-            image_id = parse_image_id(entry.image_id)
-            values = entry.gt_relevance or entry.relevance
-            if not values:
-                raise InputError(f"It has no relevance. {DENSE_LAYOUT}")
-            if entry.relevance and entry.relevance != values:
-                raise InputError("Its gt_relevance and relevance differ. Keep one of them.")
-            if not all(0 <= value <= 1 for value in values):
-                raise InputError("Its relevance must lie between 0 and 1. Rescale it.")
-            if image_id in rounds:
-                raise InputError("That image has an earlier entry. Keep one round an image.")
-        except InputError as error:
-            raise InputError(f"{path}, entry {number} (image {entry.image_id}): {error}") from None
-        rounds[image_id] = entry.round_id, np.array(values, np.float32)
-    return Dense(path, rounds)
-
-
-def join_dense(dialogs: Dialogs, dense: Dense) -> Relevance:
-    """Finds each dense round among the scored rounds, by image id and round id."""
-    places = {image_id: dialog for dialog, image_id in enumerate(dialogs.image_ids.tolist())}
-    absent = [image_id for image_id in dense.rounds if image_id not in places]
-    if len(absent) == len(dense.rounds):
-        raise InputError(
-            f"None of the {len(absent):,} images in {dense.path} has a dialog in {dialogs.path}. "
-            "Give the dense annotations of the same split."
-        )
-    if absent:
-        say(
-            f"{len(absent):,} of the {len(dense.rounds):,} images in {dense.path} have no dialog "
-            f"in {dialogs.path}, and are left out: {listing(absent, 5)}."
-        )
-
-    bounds = dialogs.scored_starts
-    round_ids = dialogs.scored_round_ids
-    rows, values = [], []
-    for image_id, dialog in places.items():
-        if image_id not in dense.rounds:
-            continue
-        round_id, relevance = dense.rounds[image_id]
-        candidates = round_ids[bounds[dialog] : bounds[dialog + 1]].tolist()
-        if round_id not in candidates:
-            raise InputError(
-                f"{dense.path}, image {image_id}: round_id is {round_id}, but the rounds with "
-                f"answer_options in {dialogs.path} are: {listing(candidates) or 'none'}. Count "
-                "rounds from 1, and give the dialog file that was annotated."
-            )
-        if len(relevance) != dialogs.option_count:
-            raise InputError(
-                f"{dense.path}, image {image_id}: {len(relevance)} relevance values for the "
-                f"{dialogs.option_count} options in {dialogs.path}. Give one value an option."
-            )
-        rows.append(bounds[dialog] + candidates.index(round_id))
-        values.append(relevance)
-    return Relevance(np.array(rows, np.int64), np.stack(values))

@@ -15,7 +15,7 @@ from vlfast.scores import Measured
 from vlfast.visdial.results import SMALL_MEMBERS, RoundScores
 from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.scoring import measure, score_rounds
-from vlfast.visdial.settings import InputSettings, LongDialogs
+from vlfast.visdial.settings import LongDialogs
 
 
 def score_split(
@@ -27,8 +27,7 @@ def score_split(
     readers = []
     for checkpoint in checkpoints:
         require_match(checkpoint, split)
-        inputs = InputSettings.of(checkpoint.inputs)
-        readers.append(RoundReader(split, inputs, checkpoint.config, checkpoint.tokenizer))
+        readers.append(RoundReader.of(split, checkpoint))
     items = readers[0].select(True, long_dialogs)
     if split.manifest.details["built_options"]:
         say(f"{split.folder} has options that vlfast built: its metrics are not the benchmark's.")

@@ -44,9 +44,8 @@ def export(folder: Path, out: Path) -> list[str]:
         f"{inputs.max_length}. vlfast scores a released file with {paper.max_length}.": (
             inputs.max_length != paper.max_length
         ),
-        f"It reads {inputs.max_regions} regions, but a released file gets {paper.max_regions}.": (
-            config.two_stream and inputs.max_regions != paper.max_regions
-        ),
+        f"It reads {inputs.max_regions or 'all'} regions, but a released file gets "
+        f"{paper.max_regions}.": (config.two_stream and inputs.max_regions != paper.max_regions),
         "Its text stream is not BERT-base's, which the authors' code builds before loading.": (
             text != bert
         ),

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from vlfast.data.boxes import check_boxes
 from vlfast.data.regions import Regions, region_rows
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
 from vlfast.engine.device import choose_device, compute_dtype, quantised_format
@@ -22,11 +23,11 @@ from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.encoder import SEGMENTS
 from vlfast.models.examples import Example, Image
+from vlfast.models.region_limit import with_max_regions
 from vlfast.models.splitting import row_budget
 from vlfast.ops.dispatch import extension, use_kernel
-from vlfast.visdial.rounds import round_rules
+from vlfast.visdial.rounds import input_settings, round_rules
 from vlfast.visdial.scoring import ScoringBatch
-from vlfast.visdial.settings import InputSettings
 
 if TYPE_CHECKING:
     from vlfast.vision.extraction import SingleImages
@@ -54,7 +55,7 @@ class Ranker:
         quantised: torch.dtype | None = None,
     ) -> None:
         self.model = checkpoint.scoring_model().compute_in(dtype, quantised).to(device)
-        self.inputs = InputSettings.of(checkpoint.inputs)
+        self.inputs, self._region_limit = input_settings(checkpoint)
         self._load_tokenizer = checkpoint.load_tokenizer
         self._max_rows = row_budget(self.model, dtype, training=False)
         self._feature_source = checkpoint.feature_source
@@ -77,6 +78,7 @@ class Ranker:
         recipe: str | Path | None = None,
         text_encoder: str | Path = DEFAULT_TEXT_ENCODER,
         graphs: bool = True,
+        max_regions: int | None = None,
     ) -> "Ranker":
         """Opens a checkpoint folder or a released file, whose ViLBERT JSON is `config`.
 
@@ -84,10 +86,12 @@ class Ranker:
         `recipe` is the FILE.py of an experiment that changed the model. It is run, so trust it.
         `text_encoder` is the tokenizer of a released or exported file.
         Switch `graphs` off if other threads use the GPU too, since they can break a capture.
+        `max_regions` replaces its limit on an image's rows, the whole-image row included.
         """
         chosen = choose_device(device)
         sizes = Path(config) if config else None
         checkpoint = load_checkpoint(Path(path), sizes, str(text_encoder), recipe)
+        checkpoint = with_max_regions(checkpoint, max_regions)
         dtype, quantised = compute_dtype(precision, chosen), quantised_format(precision, chosen)
         return cls(checkpoint, chosen, dtype, detector, graphs, quantised)
 
@@ -198,6 +202,14 @@ class Ranker:
             )
         if not all(np.isfinite(array).all() for array in image):
             raise InputError("The features or boxes hold NaN or infinity. Extract them again.")
+        try:
+            check_boxes(image[1][:, :4], 1, 1)
+        except InputError as error:
+            raise InputError(
+                f"boxes [n, 5] must be corners and area, as fractions of the image's. {error} For "
+                "boxes in pixels, give rank() a vlfast.visdial.Regions."
+            ) from None
+        self._region_limit.check(count, "what Ranker was given")
         return Image(*(array[: self.inputs.max_regions] for array in image))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -29,10 +29,12 @@ from vlfast.scores import (
     sample,
     softmax,
 )
-from vlfast.visdial.annotations import join_dense, read_dense, read_dialogs
+from vlfast.visdial.annotations import dialog_name, read_dialogs
+from vlfast.visdial.dense import join_dense, read_dense
 from vlfast.visdial.submission import ranks_bytes, read_ranks
 
 SMALL_MEMBERS = "relevance", "json", "tokens", "offsets"
+IDS = "image_id", "dialog_number", "round_id"  # the second only where dialogs share an image
 RANKS, SWEEP = "ranks.json", "sweep.json"
 # Finer at the ends: a small share of a confident model already reorders a diffuse one's options.
 SWEEP_WEIGHTS = (0.0, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)), 0.95, 0.98, 0.99, 1.0)
@@ -54,7 +56,7 @@ class RoundScores(Scores):
         relevance: Array,
         dialog: Callable[[int], dict[str, Any]],
     ) -> Self:
-        """`table` has the rounds' image_id, round_id, gt_index and dense flags, and `relevance`
+        """`table` has the rounds' `IDS`, gt_index and dense flags, and `relevance`
         the flagged rounds' rows. `dialog(round)` is that round's dialog, as a shard records it.
         """
         dense = np.flatnonzero(table["dense"])
@@ -74,7 +76,7 @@ class RoundScores(Scores):
         # Shards keep the options' text of few dialogs, and a small part of a split may miss them.
         examples = [one for one in examples if any("options" in turn for turn in one["dialog"])]
         shape = len(dense), scores.shape[1]
-        arrays = {name: table[name] for name in ("image_id", "round_id", "gt_index")} | {
+        arrays = {name: table[name] for name in (*IDS, "gt_index") if name in table} | {
             "scores": scores,
             "dense": rows,
             TEXT_HASH: hashes,
@@ -104,20 +106,28 @@ class RoundScores(Scores):
         if dense_path:
             joined = join_dense(dialogs, read_dense(dense_path))
             dense[joined.rows], relevance = True, joined.values
-        table: dict[str, Array] = {"gt_index": dialogs.gt_index, "dense": dense}
-        table |= {"image_id": dialogs.scored_image_ids, "round_id": dialogs.scored_round_ids}
+        table: dict[str, Array] = dialogs.scored_ids | {
+            "gt_index": dialogs.gt_index,
+            "dense": dense,
+        }
         owners, record = dialogs.scored_dialogs, functools.lru_cache(1)(dialogs.record)
         scored = cls.of(scores, table, relevance, lambda item: record(owners.item(item)))
         return replace(scored, only_ranks=True)
 
     def ids(self) -> list[str]:
-        columns = (self.arrays[name].tolist() for name in ("image_id", "round_id"))
-        return [f"image {image} round {number}" for image, number in zip(*columns, strict=True)]
+        return [
+            f"{dialog_name(image, dialog)} round {turn}" for image, dialog, turn in self._keys()
+        ]
+
+    def _keys(self) -> Iterator[tuple[int, int | None, int]]:
+        columns = (self.arrays[n].tolist() if n in self.arrays else [None] * len(self) for n in IDS)
+        return zip(*columns, strict=True)
 
     def axes(self) -> dict[str, tuple[str | int, ...]]:
         return {
             "scores": ("items", "options"),
             **dict.fromkeys(("image_id", "round_id", "gt_index", "dense"), ("items",)),
+            **({"dialog_number": ("items",)} if "dialog_number" in self.arrays else {}),
             **dict.fromkeys(("relevance", "option_text"), ("dense", "options")),
         }
 
@@ -167,8 +177,7 @@ class RoundScores(Scores):
     def derived(self) -> Files:
         if self.only_ranks:  # the user has that file
             return {}
-        ids = self.arrays["image_id"], self.arrays["round_id"]
-        return {RANKS: ranks_bytes(*ids, option_ranks(self.arrays["scores"]))}
+        return {RANKS: ranks_bytes(self._keys(), option_ranks(self.arrays["scores"]))}
 
     def explain(self, out: Path) -> None:
         if not len(self.answered()):
@@ -197,7 +206,7 @@ def parse_sweep(content: bytes) -> list[dict[str, float]]:
     """The rows of a sweep.json, or none if another program wrote it."""
     try:
         rows = msgspec.json.decode(content, type=list[dict[str, float]])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return []
     return rows if tuple(row.get("weight") for row in rows) == SWEEP_WEIGHTS else []
 

@@ -1,7 +1,7 @@
 """Reads rounds from shards: each one's context, options and image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,12 @@ from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Example, Image, epoch_key, read_images
+from vlfast.models.region_limit import RegionLimit, most_rows
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.settings import InputSettings, LongDialogs
+from vlfast.visdial.settings import PAPER_REGIONS, InputSettings, LongDialogs
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Sampling:
     seed: int
     fit_answer: bool  # cut the history to fit the true answer, not the longest option
     classes: bool  # also read the regions' class distributions
+
+
+def input_settings(checkpoint: Checkpoint) -> tuple[InputSettings, RegionLimit]:
+    limit = RegionLimit(checkpoint, checkpoint.inputs, PAPER_REGIONS)
+    return replace(InputSettings.of(checkpoint.inputs), max_regions=limit.rows), limit
 
 
 def round_rules(
@@ -54,6 +61,13 @@ class RoundReader:
         self.table = split.items["rounds"]
         self.options: int = split.manifest.details["options"]
 
+    @classmethod
+    def of(cls, split: Split, model: Checkpoint) -> "RoundReader":
+        inputs, limit = input_settings(model)
+        if model.config.two_stream:
+            limit.check(most_rows(split), split.folder)
+        return cls(split, inputs, model.config, model.tokenizer)
+
     def select(
         self,
         usable: NDArray[np.bool_] | bool,
@@ -80,7 +94,7 @@ class RoundReader:
         limit = inputs.context_length if inputs.shared else inputs.max_length
         common = np.minimum(table["context_length"][items], limit).astype(np.int64)
         if self.config.two_stream:
-            common += np.minimum(table["regions"][items], inputs.max_regions)
+            common += table["regions"][items].clip(0, inputs.max_regions)
         own = np.minimum(table["option_tokens"][items], options * table["longest_option"][items])
         return common * (1 if inputs.shared else options) + own + options
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vlfast.visdial.task import VisDialTask
 
 METHOD = "visdial"  # as manifests name it
+PAPER_REGIONS = 37
 
 Attention = Literal["joint", "shared"]
 LongDialogs = Literal["truncate", "discard"]
@@ -29,13 +30,13 @@ class InputSettings:
     history_rounds: int = 10
     max_length: int = 256
     context_length: int = 224
-    max_regions: int = 37
+    max_regions: int | None = PAPER_REGIONS  # None is all
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "InputSettings":
-        """Takes its own fields from `values`, other than those that are None."""
+        """Takes its own fields from `values`, where it has them."""
         names = [field.name for field in fields(cls)]
-        return cls(**{name: values[name] for name in names if values.get(name) is not None})
+        return cls(**{name: values[name] for name in names if name in values})
 
     @property
     def shared(self) -> bool:
@@ -54,7 +55,7 @@ class VisDialRecipe(EncoderRecipe):
 
     attention: Attention | None = None
     """joint is the paper's model, and shared encodes a round's context once for all options.
-    Here and in the next four, None follows --init, or else takes the paper's value."""
+    Here and in the next three, None follows --init, or else takes the paper's value."""
     history_rounds: int | None = None
     """Earlier rounds in the context, the caption counting as one (10)."""
     max_length: int | None = None
@@ -62,7 +63,8 @@ class VisDialRecipe(EncoderRecipe):
     context_length: int | None = None
     """Tokens in a shared context (224)."""
     max_regions: int | None = None
-    """Rows of an image, the whole-image row included (37)."""
+    """Rows of an image, the whole-image row included; later regions are dropped. None keeps any
+    limit of an --init that was trained on these features, and otherwise reads them all."""
     long_dialogs: LongDialogs = "truncate"
     """truncate drops a long round's oldest history. discard drops whole dialogs, as the released
     code does."""

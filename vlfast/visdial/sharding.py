@@ -1,4 +1,4 @@
-"""VisDial's files to a split: one sample an image, and one item a scored round.
+"""VisDial's files to a split: one sample a dialog, and one item a scored round.
 
 A sample's utterances are the caption, Q1, A1, ..., Qn, An, and then each scored round's options.
 """
@@ -17,7 +17,8 @@ from vlfast.data.features import Members
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.ops.dispatch import extension
-from vlfast.visdial.annotations import Dialogs, join_dense, read_dense, read_dialogs
+from vlfast.visdial.annotations import Dialogs, read_dialogs
+from vlfast.visdial.dense import join_dense, read_dense
 from vlfast.visdial.options import build_options
 from vlfast.visdial.settings import METHOD
 from vlfast.vision.flags import RegionFlags
@@ -49,6 +50,8 @@ def shard_visdial(
         dense_rounds = read_dense(dense) if dense else None
         given = read_dialogs(dialogs)
         image_ids = given.image_ids.tolist()
+        if given.numbers is not None:
+            say(f"{dialogs} has {len(image_ids):,} dialogs about {len(set(image_ids)):,} images.")
         source = region_flags.open(image_ids)
         relevance: dict[int, NDArray[np.float32]] = {}  # by dialog
         dense_positions = np.empty(0, np.int64)
@@ -72,7 +75,7 @@ def shard_visdial(
             for sample, image in enumerate(images, kept):
                 arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
                 record = complete.record(sample, sample in quoted)
-                writer.add(f"{image_ids[sample]:012d}", record, arrays | image)
+                writer.add(_key(image_ids[sample], record), record, arrays | image)
                 advance()
 
         rounds = text.items()
@@ -93,6 +96,12 @@ def shard_visdial(
     )
 
 
+def _key(image_id: int, record: dict[str, Any]) -> str:
+    """WebDataset would join neighbours that have one key."""
+    number = record.get("dialog_number", 1)
+    return f"{image_id:012d}" + f"-{number}" * (number > 1)
+
+
 class _Text:
     """The dialogs' utterances, as numbers of the file's strings, which are tokenised once."""
 
@@ -101,6 +110,7 @@ class _Text:
         # Answers come first, so that an option is its string's number. An unknown one is empty.
         answers = [*dialogs.answers, ""]
         ids, self.offsets = tokenizer.encode([*answers, *dialogs.questions, *dialogs.captions])
+        tokenizer.report_unknown(ids)
         self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
         first_caption = len(answers) + len(dialogs.questions)
         self.captions = first_caption + np.arange(len(dialogs.captions), dtype=np.int32)
@@ -133,7 +143,6 @@ class _Text:
         columns = {
             "sample": sample,
             "round": scored - first,
-            "round_id": dialogs.scored_round_ids,
             "first_option": 1 + 2 * np.diff(dialogs.starts)[sample] + earlier_options,
             "gt_index": dialogs.gt_index,
             # CLS caption SEP, the history, question SEP
@@ -142,6 +151,6 @@ class _Text:
             "longest_option": longest,
             "option_tokens": total,
         }
-        return {"image_id": dialogs.scored_image_ids} | {
+        return dialogs.scored_ids | {
             name: column.astype(np.int32) for name, column in columns.items()
         }

@@ -6,13 +6,14 @@ other columns of a bottom-up TSV, and pads the regions with zeros.
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vlfast.console import say_once
 from vlfast.data.files import parse_image_id
-from vlfast.data.formats.reader import FIELDS, Reader, regions_of
-from vlfast.data.regions import Regions
+from vlfast.data.formats.reader import FIELDS, Reader
+from vlfast.data.limits import most_unpacked, require_size
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -20,6 +21,7 @@ LAYOUT = (
     "An H5 file of features has image_id or image_ids [images], features [images, regions, width] "
     "and optionally boxes [images, regions, 4]."
 )
+INDEX_BYTES = 32  # of memory for each image's id, at the least
 
 
 class H5(Reader[int]):
@@ -33,7 +35,7 @@ class H5(Reader[int]):
             raise InputError(f"Cannot read {path} as H5 ({error}). Fetch it again.") from None
         known = (n for n in ("image_id", "image_ids", *FIELDS) if n in file)
         columns = {name: file[name] for name in known if isinstance(file[name], h5py.Dataset)}
-        shapes = {name: list(column.shape) for name, column in columns.items()}
+        shapes = {name: list(column.shape or ()) for name, column in columns.items()}
         ids = [columns.pop(name) for name in ("image_id", "image_ids") if name in columns]
         if (
             not ids
@@ -43,6 +45,14 @@ class H5(Reader[int]):
         ):
             raise InputError(f"{path} holds {shapes or 'none of the usual arrays'}. {LAYOUT}")
         self._ids, self._columns = ids[0], columns
+        most, id_bytes = most_unpacked(path.stat().st_size), max(ids[0].dtype.itemsize, INDEX_BYTES)
+        require_size(f"In {path}, the list of ids", ids[0].shape, id_bytes, most)
+        for name, column in columns.items():
+            require_size(f"In {path}, an image's {name}", column.shape[1:], column.dtype.itemsize)
+        for column in ids[0], *columns.values():
+            if column.compression:  # a chunk is unpacked whole
+                what = f"In {path}, a chunk of {column.name[1:]}"
+                require_size(what, column.chunks, column.dtype.itemsize, most)
 
     def scan(self) -> Iterator[tuple[int, int]]:
         ids = self._ids[:]
@@ -59,18 +69,18 @@ class H5(Reader[int]):
             except InputError as error:
                 raise InputError(f"{self.where(row)}: {error}") from None
 
-    def read(self, place: int) -> Regions:
+    def record(self, place: int) -> dict[str, Any]:
         record = {name: column[place] for name, column in self._columns.items()}
         features = record["features"]
         count = len(features)
-        while count > 1 and not features[count - 1].any():  # padding
-            count -= 1
+        if count and not features[-1].any():  # padding
+            count = 1 + int(np.flatnonzero(features.any(1)).max(initial=0))
         if not features[:count].any():
             say_once(
                 f"{self.where(place)} is all zeros, which the extractor leaves for an image that "
                 "it failed on. That image gets one empty region."
             )
-        return regions_of({n: v[:count] if np.ndim(v) else v for n, v in record.items()})
+        return {n: v[:count] if np.ndim(v) else v for n, v in record.items()}
 
     def where(self, place: int) -> str:
         return f"{self.path}, row {place}"

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from vlfast.data.files import parse_image_id
-from vlfast.data.formats.reader import ENCODED, Reader, load_record, regions_of
-from vlfast.data.regions import Regions
+from vlfast.data.formats.reader import Reader, load_record
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -28,19 +27,22 @@ class Lmdb(Reader[bytes]):
         keys = [key for key in self._keys() if key != b"keys"]  # which lists the others
         if b"__keys__" in keys:
             raise InputError(
-                f"{self.path} is a tensorpack database, whose keys are not image ids. Give the "
-                "TSV files that it was made from."
+                f"{self.path} is UNITER's image database, which vlfast does not read. Give the "
+                "folder of .npz files that it was made from."
+                if any(key.endswith(b".npz") for key in keys)
+                else f"{self.path} has the entry __keys__, as tensorpack's databases do, whose "
+                "keys are not image ids. Give the files that it was made from."
             )
         for key in keys:
             try:
-                if key is keys[0]:
-                    self.visual_genome = isinstance(self._record(key).get("features"), ENCODED)
                 yield parse_image_id(key.decode(errors="replace")), key
             except InputError as error:
                 raise InputError(f"{self.where(key)}: {error}") from None
 
-    def read(self, place: bytes) -> Regions:
-        return regions_of(self._record(place))
+    def record(self, place: bytes) -> dict[str, Any]:
+        with self._transaction() as transaction:
+            content = transaction.get(place)
+        return load_record(content)
 
     def where(self, place: bytes) -> str:
         return f"{self.path}, key {place.decode(errors='replace')}"
@@ -53,11 +55,6 @@ class Lmdb(Reader[bytes]):
                 later = cursor.iternext(values=False) if cursor.set_range(last) else ()
                 keys = [key for key in itertools.islice(later, KEYS_AT_ONCE) if key != last]
             yield from keys
-
-    def _record(self, key: bytes) -> dict[str, Any]:
-        with self._transaction() as transaction:
-            content = transaction.get(key)
-        return load_record(content)
 
     @contextmanager
     def _transaction(self) -> Iterator[Any]:

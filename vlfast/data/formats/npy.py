@@ -2,23 +2,21 @@
 
 MMF                   NAME.npy holds the features, and NAME_info.npy a pickled dict of the rest
 vilbert-multi-task    NAME.npy holds one pickled dict
-bottom-up-attention   NAME.npz holds named arrays
+bottom-up-attention   NAME.npz holds named arrays, and so does UNITER's
 """
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 
 from vlfast.data.files import parse_image_id, walk
-from vlfast.data.formats.reader import FIELDS, Reader, load_record, regions_of
-from vlfast.data.regions import Regions
+from vlfast.data.formats.reader import FIELDS, Reader, load_record
+from vlfast.data.limits import ALLOWANCE
+from vlfast.data.numpy_files import DAMAGE, read_header, read_npy, read_npz
 from vlfast.errors import InputError
 
 SUFFIXES = (".npy", ".npz")
@@ -33,17 +31,20 @@ class NumpyFiles(Reader[str]):
             with suppress(InputError):  # NAME_info.npy, or a file that is no image's
                 yield parse_image_id(file.rpartition(os.sep)[2][:-4]), file
 
-    def read(self, place: str) -> Regions:
+    def record(self, place: str) -> dict[str, Any]:
         record: dict[str, Any] = {}
         for name in _files(place):
+            zipped = name.lower().endswith(".npz")
             try:
                 with Path(name).open("rb") as file:
-                    record |= _npz(file) if name.lower().endswith(".npz") else _npy(file)
-            except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+                    record |= read_npz(file, "it", FIELDS, ALLOWANCE) if zipped else _npy(file)
+            except InputError:
+                raise
+            except DAMAGE as error:
                 raise InputError(
                     f"{Path(name).name} is not a complete NumPy file ({error}). Fetch it again."
                 ) from None
-        return regions_of(record)
+        return record
 
     def where(self, place: str) -> str:
         return place
@@ -61,15 +62,6 @@ def _files(place: str) -> list[str]:
 
 
 def _npy(file: IO[bytes]) -> dict[str, Any]:
-    formats = np.lib.format
-    first = formats.read_magic(file) == (1, 0)
-    *_, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(file)
-    if dtype.hasobject:
+    if read_header(file)[1].hasobject:
         return load_record(file.read())
-    file.seek(0)
-    return {"features": formats.read_array(file)}
-
-
-def _npz(file: IO[bytes]) -> dict[str, Any]:
-    with np.lib.npyio.NpzFile(file) as arrays:
-        return {name: arrays[name] for name in arrays if name in FIELDS}
+    return {"features": read_npy(file, "The array", ALLOWANCE)}

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import pybase64
 
+from vlfast.data.formats.encoded import ENCODED, decode, require_float32
 from vlfast.data.pickles import load_plain
 from vlfast.data.regions import Regions
+from vlfast.data.sources import VISUAL_GENOME_CLASSES, VISUAL_GENOME_WIDTH
 from vlfast.errors import InputError
 
 Place = TypeVar("Place")  # of one image, within what a reader reads
@@ -21,17 +22,17 @@ NAMES = {
     "width": ("image_w", "image_width", "img_w"),
     "height": ("image_h", "image_height", "img_h"),
     "count": ("num_boxes", "num_bbox"),
-    "classes": ("cls_prob",),
+    "classes": ("cls_prob", "soft_labels"),
+    "fractions": ("norm_bb",),  # UNITER's boxes: corners, width and height, over the image's size
 }
 FIELDS = {name: field for field, names in NAMES.items() for name in names}
-ENCODED = (str, bytes, memoryview)  # base64 of float32
-OBJECT_CLASSES = 1600  # Visual Genome's, without the background
+BOTTOM_UP = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features", "cls_prob")
+LABELS = ("objects_id", "objects_conf", "attrs_id", "attrs_conf")
+LXMERT = ("img_id", "img_h", "img_w", *LABELS, "num_boxes", "boxes", "features")
 
 
 class Reader(ABC, Generic[Place]):
     """One file or folder of features."""
-
-    visual_genome = False  # whether the format implies that detector; known after `scan`
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,8 +42,11 @@ class Reader(ABC, Generic[Place]):
         """Every image's id and place, without reading its arrays."""
 
     @abstractmethod
-    def read(self, place: Place) -> Regions:
+    def record(self, place: Place) -> Mapping[str, Any]:
         """From any thread. Errors describe the record without naming it; `where` does that."""
+
+    def read(self, place: Place) -> Regions:
+        return regions_of(self.record(place))
 
     @abstractmethod
     def where(self, place: Place) -> str: ...
@@ -63,6 +67,16 @@ def load_record(pickled: bytes) -> dict[str, Any]:
     return record
 
 
+def examine(record: Mapping[str, Any]) -> bool:
+    """Checks what a file's records have in common. Returns whether only bottom-up writes such."""
+    if not any(isinstance(record.get(name), ENCODED) for name in NAMES["features"]):
+        return False
+    features = np.ascontiguousarray(regions_of(record).features)
+    require_float32(features)
+    own_fields = any(record.keys() <= set(names) for names in (BOTTOM_UP, LXMERT))
+    return own_fields and features.shape[1] == VISUAL_GENOME_WIDTH
+
+
 def regions_of(record: Mapping[str, Any]) -> Regions:
     """A record maps some of `FIELDS` to numbers, arrays or base64."""
     given = {FIELDS[n]: value for n, value in record.items() if n in FIELDS and value is not None}
@@ -72,9 +86,11 @@ def regions_of(record: Mapping[str, Any]) -> Regions:
     shape, rows = getattr(features, "shape", ()), getattr(boxes, "shape", ())[:1]
     if rows and shape[1:] == rows != shape[:1]:
         features = features.T  # OpenVQA's are [width, regions]
-    if getattr(classes, "shape", ())[1:] == (OBJECT_CLASSES,):  # MMF drops the background, class 0
+    if getattr(classes, "shape", ())[1:] == (VISUAL_GENOME_CLASSES,):  # MMF drops the background
         classes = np.column_stack([np.maximum(1 - classes.sum(1), 0), classes])
     width, height = (_whole(n, given[n]) if n in given else None for n in ("width", "height"))
+    if boxes is None and np.ndim(fractions := _array(given, "fractions")) == 2:
+        boxes, width, height = np.asarray(fractions)[:, :4], 1, 1
     return Regions(features, boxes, width, height, classes)
 
 
@@ -82,18 +98,7 @@ def _array(given: Mapping[str, Any], name: str) -> Any:
     value = given.get(name)
     if not isinstance(value, ENCODED):
         return value  # MMF's count leaves out weak regions, but its models read every row
-    rows = _whole("box count", given.get("count"))
-    if rows < 1:
-        raise InputError(f"It has {rows} boxes. Every image needs at least one.")
-    if value[:2] in (b"b'", "b'"):  # Python 3's csv module writes the repr of bytes
-        value = value[2:-1]
-    try:
-        return np.frombuffer(pybase64.b64decode(value, validate=True), "<f4").reshape(rows, -1)
-    except ValueError:
-        raise InputError(
-            f"Its {name} are not base64 of {rows} rows of float32. The file may be cut short or "
-            "damaged; fetch it again."
-        ) from None
+    return decode(name, value, _whole("box count", given.get("count")))
 
 
 def _whole(name: str, value: Any) -> int:

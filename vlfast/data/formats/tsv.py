@@ -2,6 +2,7 @@
 
  6 or 7 columns: id, width, height, box count, boxes, features[, class probabilities]
 10 columns:      id, height, width, four of labels, box count, boxes, features (LXMERT's)
+13 columns:      those ten, class probabilities, and two more (VOLTA's)
 
 A header, if there is one, gives the order of the columns after the id.
 """
@@ -11,18 +12,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlfast.data.files import parse_image_id
-from vlfast.data.formats.reader import FIELDS, Reader, regions_of
-from vlfast.data.regions import Regions
+from vlfast.data.formats.encoded import CUT_SHORT
+from vlfast.data.formats.reader import BOTTOM_UP, FIELDS, LXMERT, Reader
 from vlfast.errors import InputError
 
 HEAD = 4096  # bytes that hold a line's first four fields
 LAYOUT = (
     "A TSV of features is UTF-8, with the tab-separated columns image_id, image_w, image_h, "
-    "num_boxes, boxes, features and optionally cls_prob, or with LXMERT's ten."
+    "num_boxes, boxes, features and optionally cls_prob, or with LXMERT's ten or VOLTA's 13."
 )
-BOTTOM_UP = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features", "cls_prob")
-LXMERT = ("img_id", "img_h", "img_w", *["labels"] * 4, "num_boxes", "boxes", "features")
-COLUMNS = {6: BOTTOM_UP[:6], 7: BOTTOM_UP, 10: LXMERT}
+VOLTA = (*LXMERT, "cls_prob", "attrs", "classes")
+COLUMNS = {6: BOTTOM_UP[:6], 7: BOTTOM_UP, 10: LXMERT, 13: VOLTA}
 
 
 class Line(NamedTuple):
@@ -33,8 +33,6 @@ class Line(NamedTuple):
 
 
 class BottomUpTsv(Reader[Line]):
-    visual_genome = True
-
     def scan(self) -> Iterator[tuple[int, Line]]:
         """Lines with one box count have one length, so most need not be read through."""
         tails: dict[bytes | int, int] = {}  # bytes from the fourth field to the line's end
@@ -70,14 +68,17 @@ class BottomUpTsv(Reader[Line]):
                 except InputError as error:
                     raise InputError(f"{self.where(line)}: {error} {LAYOUT}") from None
 
-    def read(self, place: Line) -> Regions:
+    def record(self, place: Line) -> dict[str, memoryview]:
         with self.path.open("rb") as file:
             file.seek(place.start)
             fields = _fields(file.read(place.size))
         names = place.header or COLUMNS.get(len(fields), ())
         if len(names) != len(fields):
-            raise InputError(f"It has {len(fields)} columns, so it may be cut short. {LAYOUT}")
-        return regions_of(dict(zip(names, fields, strict=True)))
+            raise InputError(
+                f"It has {len(fields)} columns. {LAYOUT} For other columns, add a header that "
+                f"names them all. Or else the line is cut short. {CUT_SHORT}"
+            )
+        return dict(zip(names, fields, strict=True))
 
     def where(self, place: Line) -> str:
         return f"{self.path}, line {place.number}"

@@ -118,7 +118,7 @@ def embedding_source(checkpoint: Checkpoint) -> str:
     """A name for all that decides the embeddings, whatever the path, file format or heads."""
     config = checkpoint.config
     rest = config.num_attention_heads, config.layer_norm_eps, checkpoint.tokenizer.vocabulary_hash
-    digest = hashlib.sha256(json.dumps(rest).encode())
+    digest = hashlib.sha256(json.dumps([*rest, *checkpoint.tokenizer.unusual_rules()]).encode())
     last = f"encoder.text_layers.{config.num_hidden_layers - 1}."
     for name, weight in sorted(checkpoint.weights.items()):
         if name.startswith("encoder.") and not name.startswith(last):

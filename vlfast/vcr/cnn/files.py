@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
+from vlfast.data.boxes import check_boxes
 from vlfast.data.files import listing, read_json, read_json_lines
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import Question
@@ -45,6 +46,14 @@ class _Entry:
     image: Path
     metadata: Path
 
+    def check(self, boxes: Boxes, width: float, height: float) -> None:
+        try:
+            check_boxes(boxes, width, height)
+        except InputError as error:
+            raise InputError(
+                f"{self.metadata}, for {self.image} of question {self.question.annot_id}: {error}"
+            ) from None
+
 
 class ImageFiles:
     """Checks at once that every file is there, and that the metadata fit the questions."""
@@ -79,15 +88,13 @@ class ImageFiles:
         height, width, _ = image.shape
         if stated.width not in (None, width) or stated.height not in (None, height):
             problem = f"describes one of {stated.width or width:g}x{stated.height or height:g}"
-        elif (boxes[:, :2] > (width, height)).any():
-            problem = "has a box wholly outside it"
-        else:
-            return Scene(image, boxes, polygons)
-        raise InputError(
-            f"{entry.image}, of question {entry.question.annot_id}, is {width}x{height} when "
-            f"upright, but {entry.metadata} {problem}. Give the image on which the boxes were "
-            "drawn, neither resized nor turned."
-        )
+            raise InputError(
+                f"{entry.image}, of question {entry.question.annot_id}, is {width}x{height} when "
+                f"upright, but {entry.metadata} {problem}. Give the image on which the boxes were "
+                "drawn, neither resized nor turned."
+            )
+        entry.check(boxes, width, height)
+        return Scene(image, boxes, polygons)
 
     def _read(self, entry: _Entry) -> tuple[_Boxes, Boxes, list[list[list[tuple[float, float]]]]]:
         stated, count = read_json(entry.metadata, self._schema, LAYOUT), len(entry.question.objects)
@@ -102,6 +109,8 @@ class ImageFiles:
         elif not sound.all():
             problem = f"has the box {stated.boxes[sound.argmin()]}, which is not two corners"
         else:
+            if stated.width and stated.height:
+                entry.check(boxes, stated.width, stated.height)
             return stated, boxes, [[p for p in own or () if len(p) >= 3] for own in outlines]
         raise InputError(
             f"{entry.metadata}, of question {entry.question.annot_id}, {problem}. {LAYOUT}"
