@@ -24,7 +24,7 @@ def test_cc_then_vqa(real_data, tmp_path, monkeypatch):
     def convert(method, image_ids, *flags):
         write_features(tmp_path / "features.tsv", image_ids)
         flags += "--features", tmp_path / "features.tsv", "--text-encoder", ENCODER
-        flags += "--split", "train", "--out", tmp_path / method
+        flags += "--split", "train", "--out", tmp_path / method, "--feature-source", "test"
         monkeypatch.setattr("sys.argv", ["shard", method, *map(str, flags)])
         shard.main()
         return Split(tmp_path / method, "train")
@@ -43,7 +43,7 @@ def test_cc_then_vqa(real_data, tmp_path, monkeypatch):
     tokenizer = Tokenizer.load(ENCODER)
     model = Model(replace(TINY, vocab_size=tokenizer.size))
     model.load({})
-    start = Checkpoint("", model.config, model.state_dict(), lambda: tokenizer, "visual-genome")
+    start = Checkpoint("", model.config, model.state_dict(), lambda: tokenizer, "test")
     save_checkpoint(start, start.weights, tmp_path / "start")
     cc, first, _ = fit("cc", tmp_path / "start")
     assert first["words_loss"] == pytest.approx(10.33, abs=0.1)  # the log of 30,522

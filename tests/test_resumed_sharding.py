@@ -78,6 +78,7 @@ class VisDial:
             "dialogs": write_json(folder / "dialogs.json", dialogs),
             "dense": write_json(folder / "dense.json", dense),
             "features": [folder / "features.tsv"],
+            "feature_source": "mine",
             "tokenizer": small_tokenizer(),
         }
         self.write_features({})

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.manifest import MANIFEST, Manifest, Member, shard_name
+from vlfast.data.manifest import MANIFEST, SHARD_AGAIN, Manifest, Member, shard_name
+from vlfast.errors import InputError
 
 CHECKSUMS = "checksums"  # of each page of each shard in turn
 
@@ -21,13 +22,16 @@ def map_index(file: FileIO) -> dict[str, NDArray[Any]]:
     They are mapped, so a node's processes share one copy and load what they use. They keep the
     file open, with any lock on it. Writing to them never changes it.
     """
-    content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     arrays = {}
-    for name, entry in json.loads(content[8:start].tobytes()).items():
-        kind, (first, end) = entry["dtype"], entry["data_offsets"]
-        dtype = "?" if kind == "BOOL" else f"<{kind[0].lower()}{int(kind[1:]) // 8}"
-        arrays[name] = content[start:][first:end].view(dtype).reshape(entry["shape"])
+    try:
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        for name, entry in json.loads(content[8:start].tobytes()).items():
+            kind, (first, end) = entry["dtype"], entry["data_offsets"]
+            dtype = "?" if kind == "BOOL" else f"<{kind[0].lower()}{int(kind[1:]) // 8}"
+            arrays[name] = content[start:][first:end].view(dtype).reshape(entry["shape"])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise InputError(f"{file.name} is not a split's index ({error}). {SHARD_AGAIN}") from None
     return arrays
 
 

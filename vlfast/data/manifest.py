@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vlfast.data.files import decode_json
+from vlfast.data.limits import require_size
 from vlfast.data.sources import source_identity
+from vlfast.data.tar import BLOCK
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 2  # 1 has no checksums of pages, and none of the manifest itself
@@ -62,6 +64,7 @@ class Manifest:
     members: dict[str, Member]
     index_sha256: str
     shards: tuple[Shard, ...]
+    tokenizer_rules: dict[str, str] | None = None  # format 1 has none
 
     @property
     def feature_width(self) -> int | None:
@@ -109,6 +112,10 @@ class Manifest:
                 f"{where} counts {manifest.samples:,} samples, but its shards do not. "
                 + DELETE_FIRST
             )
+        if any(shard.samples * BLOCK > shard.size for shard in manifest.shards):
+            raise InputError(f"{where} counts more samples than a shard can hold. {DELETE_FIRST}")
+        for name, member in manifest.members.items():
+            require_size(f"In {where}, a row of {name}", member.row_shape, 1)
         details = _Details(manifest.details)
         details.where = where
         return replace(manifest, details=details)

@@ -117,10 +117,8 @@ def _load_plain(folder: Path, name: str, settings: dict[str, Any]) -> Backend | 
         backend = word_piece(_vocabulary(path), name, specials)
     else:
         return None
-    if kind in AS_SAVED:
-        return backend, specials
     if not isinstance(backend.normalizer, normalizers.BertNormalizer):
-        return None if kind else (backend, specials)  # a class would bring its own
+        return (backend, specials) if kind in (None, *AS_SAVED) else None  # BERT's has its own
     for key, field in NORMALIZER.items():
         if settings.get(key) is not None:  # as in transformers, these win
             setattr(backend.normalizer, field, settings[key])

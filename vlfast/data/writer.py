@@ -182,6 +182,7 @@ class SplitWriter:
             items={table: len(columns["sample"]) for table, columns in items.items()},
             tokenizer=tokenizer.name,
             vocabulary_hash=tokenizer.vocabulary_hash,
+            tokenizer_rules=tokenizer.rules,
             feature_source=feature_source,
             details=details,
             members=self._members or {},

@@ -12,17 +12,19 @@ FEATURE_WEIGHTS = ("encoder.region_embedding.features.", "region_head.decoder.")
 
 
 def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> None:
-    if mismatch := _vocabulary_mismatch(checkpoint, split) or _feature_mismatch(checkpoint, split):
+    if mismatch := _tokenizer_mismatch(checkpoint, split) or _feature_mismatch(checkpoint, split):
         raise InputError(f"{mismatch} {remedy}".strip())
 
 
 def adapt(checkpoint: Checkpoint, split: Split) -> Checkpoint:
     """The checkpoint resized for the split, without the weights that assumed other inputs."""
     manifest, stale = split.manifest, list[str]()
-    if _vocabulary_mismatch(checkpoint, split):
+    if _tokenizer_mismatch(checkpoint, split):
+        vocabulary = checkpoint.tokenizer.vocabulary_hash
         checkpoint = replace(checkpoint, load_tokenizer=tokenizer_loader(manifest.tokenizer))
-        config = replace(checkpoint.config, vocab_size=checkpoint.tokenizer.size)
-        checkpoint, stale = replace(checkpoint, config=config), [*VOCABULARY_WEIGHTS]
+        if vocabulary != manifest.vocabulary_hash:  # or else each id still means its piece
+            config = replace(checkpoint.config, vocab_size=checkpoint.tokenizer.size)
+            checkpoint, stale = replace(checkpoint, config=config), [*VOCABULARY_WEIGHTS]
     if _feature_mismatch(checkpoint, split):
         checkpoint, stale = with_features(checkpoint, split), [*stale, *FEATURE_WEIGHTS]
     weights = {n: w for n, w in checkpoint.weights.items() if not n.startswith(tuple(stale))}
@@ -61,14 +63,18 @@ def require_embeddings(checkpoint: Checkpoint) -> None:
         )
 
 
-def _vocabulary_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
+def _tokenizer_mismatch(checkpoint: Checkpoint, split: Split) -> str | None:
     require_embeddings(checkpoint)
-    tokenizer = checkpoint.tokenizer
-    if tokenizer.vocabulary_hash == split.manifest.vocabulary_hash:
+    tokenizer, manifest = checkpoint.tokenizer, split.manifest
+    if tokenizer.vocabulary_hash != manifest.vocabulary_hash:
+        problem = "has another vocabulary"
+    elif differences := tokenizer.differences(manifest.tokenizer_rules):
+        problem = f"splits text by other rules: its {'; '.join(differences)}"
+    else:
         return None
     return (
-        f"{split.folder} was tokenised with {split.manifest.tokenizer}, but {checkpoint.source} "
-        f"has another vocabulary. Shard again with --text-encoder {tokenizer.name}."
+        f"{split.folder} was tokenised with {manifest.tokenizer}, but {checkpoint.source} "
+        f"{problem}. Shard again with --text-encoder {tokenizer.name}."
     )
 
 
