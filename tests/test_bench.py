@@ -4,6 +4,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,6 +12,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+
+from vlfast.errors import InputError
+from vlfast.ops.dispatch import PASSED_ON_GPU
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,7 +40,8 @@ def bench(tool, tmp_path):
 def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
     rows = bench("--chart", tmp_path / "chart.svg")
     names = [row["name"] for row in rows]
-    assert set(names) >= set(tool("benchmarks.cases").CASES) - {"tags"}  # needs NLTK's data
+    for case in set(tool("benchmarks.cases").CASES) - {"tags"}:  # which needs NLTK's data
+        assert any(name.startswith(case) for name in names), case
     assert len(set(names)) == len(names)
     table = capsys.readouterr().out
     labels = {element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter()}
@@ -160,3 +165,44 @@ def test_help_and_a_wrong_name_list_the_cases_without_torch(flags):
     assert done.returncode == (flags != ["--help"])
     assert "score_joint" in done.stdout + done.stderr
     assert " torch\n" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_checking_a_card_runs_the_tests_and_compiles_before_it_times(bench, tool, monkeypatch):
+    card = tool("benchmarks.card")
+    monkeypatch.setattr(card, "TESTS", [str(ROOT / "tests" / "test_order.py"), "-n=0"])
+    commands, run = [], subprocess.run
+
+    def recorded(command, **options):
+        commands.append((command, run(command, **options)))
+        return commands[-1][1]
+
+    monkeypatch.setattr(subprocess, "run", recorded)
+    (row,) = bench("--check-gpu", "--commit=abc1234", "--only", "score_joint")
+    assert " passed" in row["tests"] and row["commit"] == "abc1234"
+    (compiled,) = (result for command, result in commands if "score_joint" in command)
+    assert compiled.returncode == 0 and "score_joint" in compiled.stdout
+
+
+def test_nothing_is_timed_on_a_card_that_fails_its_tests(bench, tool, monkeypatch, tmp_path):
+    (tmp_path / "test_card.py").write_text("def test_a_kernel(): assert 1 == 2")
+    monkeypatch.setattr(tool("benchmarks.card"), "TESTS", [str(tmp_path), "-n=0"])
+    with pytest.raises(InputError, match=r"(?s)Nothing is timed.*test_a_kernel"):
+        bench("--check-gpu", "--only", "adam")
+    assert not (tmp_path / "rows.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("load", "processes", "refusal"),
+    [("0", 1, None), ("[N/A]", 0, None), ("55", 1, "55% busy"), ("0", 2, "2 processes")],
+)
+def test_a_busy_card_is_refused(tool, monkeypatch, load, processes, refusal):
+    card = tool("benchmarks.card")
+    answers = {"gpu=utilization.gpu": [load], "compute-apps=pid": ["1"] * processes}
+    monkeypatch.setattr(card, "query", lambda device, fields: answers[fields])
+    with pytest.raises(InputError, match=refusal) if refusal else nullcontext():
+        card.require_idle(torch.device("cpu"))
+
+
+def test_every_fast_path_of_one_gpu_is_timed_switched_off(tool):
+    timed = {path for paths in tool("benchmarks.cases").PATHS.values() for path in paths}
+    assert timed >= PASSED_ON_GPU - {"bucket_events"}  # which needs several

@@ -7,18 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-OPS = ["attention_kernel", "adam", "add_norm", "embed", "linear", "metrics"]
+OPS = [["attention_kernel"], ["adam", "add_norm", "embed"], ["linear", "metrics"]]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer on PATH")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_kernels_are_clean(tool):
+@pytest.mark.parametrize("ops", OPS, ids="+".join)
+def test_kernels_are_clean(tool, ops):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--kernel-name", "kns=vlfast", "--report-api-errors", "no"]
-    tests = [Path(__file__).with_name(f"test_{op}.py") for op in OPS]
-    if tool == "racecheck":  # which itself fails on the stock product that those tests start with
-        tests.remove(Path(__file__).with_name("test_linear.py"))
+    tests = [Path(__file__).with_name(f"test_{op}.py") for op in ops]
     tests += ["-k", "cuda and not graph"]  # capture needs the caching allocator
     result = subprocess.run(
         [*sanitizer, sys.executable, "-m", "pytest", "-q", *tests],

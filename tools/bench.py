@@ -2,11 +2,14 @@
 
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from benchmarks.cases import load, select
+from benchmarks.cases import H100_TARGETS, load, select
 from benchmarks.options import parse_options
 from benchmarks.report import Row, print_table, write_chart, write_json
 
@@ -15,39 +18,76 @@ from vlfast.engine.launch import tune_allocator
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
 
+if TYPE_CHECKING:
+    from benchmarks.harness import Bench
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
-    names = select(options.only)
+    names = select(options.only, options.check_gpu)
     tune_allocator()
     for path in options.json, options.chart:
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
 
-    from benchmarks.checks import CheckFailed
     from benchmarks.harness import Bench
 
-    rows: list[Row] = []
-    failed = []
     with tempfile.TemporaryDirectory(prefix="vlfast-bench-") as scratch, kernels(options.kernels):
         bench = Bench(options, Path(scratch))
-        for number, name in enumerate(names, 1):
-            say(f"[{number}/{len(names)}] {name}")
-            bench.reset()
-            try:
-                rows += list(load(name)(bench, name))  # all of a case's rows, or none
-            except Exception as error:  # the other cases' figures are still worth having
-                expected = isinstance(error, CheckFailed | InputError)
-                say(f"{name} failed: {error if expected else traceback.format_exc()}")
-                failed.append(name)
-            if options.json:  # after every case, so that an interrupted run keeps its rows
-                write_json(rows, bench.conditions, options.json)
+        rows, failed = _run(bench, names)
 
     print_table(rows, bench.conditions)
     if options.chart:
         write_chart(rows, bench.conditions, options.chart)
     if failed:
         sys.exit(f"error: no timing for {', '.join(failed)}. The reasons are above.")
+
+
+def _run(bench: "Bench", names: list[str]) -> tuple[list[Row], list[str]]:
+    """The rows, and the cases that failed."""
+    from benchmarks import card, profile
+    from benchmarks.checks import CheckFailed
+
+    options, start = bench.options, time.monotonic()
+    guarded = bench.on_gpu and not options.compile_in
+    rows: list[Row] = []
+    failed = []
+
+    def save() -> None:  # after every case, so that an interrupted run keeps its rows
+        if options.json:
+            write_json(rows, bench.conditions, options.json)
+
+    if guarded:
+        card.require_idle(bench.device)
+        bench.conditions["driver"] = card.query(bench.device, "gpu=driver_version")[0]
+    if options.check_gpu:
+        _ = bench.world  # written once, for the compiling processes too
+        bench.conditions["tests"] = card.prepare(options, bench.device, names, bench.scratch)
+        say(bench.conditions["tests"])
+
+    for number, name in enumerate(names, 1):
+        say(f"[{number}/{len(names)}, {time.monotonic() - start:.0f} s] {name}")
+        bench.reset()
+        found = []
+        try:
+            found = list(load(name)(bench, name))  # all of a case's rows, or none
+        except Exception as error:  # the other cases' figures are still worth having
+            expected = isinstance(error, CheckFailed | InputError)
+            say(f"{name} failed: {error if expected else traceback.format_exc()}")
+            failed.append(name)
+        if guarded:
+            card.require_alone(bench.device)
+        rows += found
+        save()
+
+    # Last, since launches stay slower once the profiler has run.
+    for at, row in enumerate(rows):
+        if row.name in H100_TARGETS and row.met is False:
+            rows[at] = replace(row, profile=profile.shares(profile.kernel_times(bench, row.name)))
+            save()
+    bench.conditions["minutes"] = round((time.monotonic() - start) / 60, 1)
+    save()
+    return rows, failed
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from benchmarks.report import Row
 from vlfast.errors import InputError
 
 if TYPE_CHECKING:
-    from benchmarks.harness import Bench
+    from benchmarks.harness import Bench, Lap
 
 # Per workload, the rate to reach on an H100 at the published size, in its unit.
 H100_TARGETS = {
@@ -26,6 +26,24 @@ VCR_TARGETS = {  # questions/s, with the shards resident
     "vcr_score_rationale": 60_000,
 }
 ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared")
+# The fast paths that are switched off in turn, under the workload that leans on them most.
+PATHS = {
+    "train_base": (
+        "attention",
+        "add_norm",
+        "embed",
+        "linear",
+        "feed_forward",
+        "adam",
+        "graphs",
+        "streams",
+        "prefetch",
+    ),
+    "score_shared": ("feed_forward", "pooler"),
+    "vcr_train_answer": ("lstm",),
+    "ranker": ("ranker_graphs",),
+    "metrics": ("ranking", "tally"),
+}
 
 CASES = {
     **{name: "scoring" if name.startswith("score") else "training" for name in H100_TARGETS},
@@ -43,15 +61,25 @@ CASES = {
     "extraction": "extraction",
     **{f"batches_{name}": "batches" for name in H100_TARGETS},
     **dict.fromkeys(VCR_TARGETS, "vcr"),
+    "capped_train_dense_joint": "paths",
+    **{f"paths_{name}": "paths" for name in PATHS},
 }
+HOST_ONLY = ("reader", "tsv", "tags", "batches", "text")  # prefixes that --check-gpu leaves out
 
 
-def select(prefixes: Sequence[str]) -> list[str]:
+def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in CASES):
             raise InputError(f"No case starts with {prefix!r}. The cases: {', '.join(CASES)}.")
-    return [name for name in CASES if not prefixes or name.startswith(tuple(prefixes))]
+    if prefixes:
+        return [name for name in CASES if name.startswith(tuple(prefixes))]
+    return [name for name in CASES if not (check_gpu and name.startswith(HOST_ONLY))]
 
 
 def load(name: str) -> Callable[["Bench", str], Iterator[Row]]:
     return importlib.import_module(f"benchmarks.{CASES[name]}").run
+
+
+def workload(name: str) -> Callable[["Bench", str, int], "Lap"]:
+    """Makes our side of a case alone, in laps that are shorter by the given factor."""
+    return importlib.import_module(f"benchmarks.{CASES[name]}").workload

@@ -23,6 +23,7 @@ def require_close(
     `rounded` is stock PyTorch's result in bf16, which earns `got` three times its own error.
     """
     require(got.shape == exact.shape, f"{what}: shape {list(got.shape)}, not {list(exact.shape)}.")
+    got, rounded = got.to(exact.device), None if rounded is None else rounded.to(exact.device)
     scale = _norm(exact)
     require(scale > 0, f"{what}: the reference is zero or NaN, so nothing can be compared.")
     error = _norm(got - exact) / scale
@@ -39,7 +40,7 @@ def require_scores(got: Tensor, exact: Tensor, rounded: Tensor | None) -> None:
 
 
 def flat(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().flatten().cpu().float() for tensor in tensors])
+    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
 
 
 def _norm(values: Tensor) -> float:

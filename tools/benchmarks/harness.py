@@ -5,19 +5,22 @@ import gc
 import io
 import os
 import platform
+import shutil
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from benchmarks.options import Options
 from benchmarks.report import Row
-from benchmarks.sizes import SIZES
+from benchmarks.sizes import SIZES, for_compiling
 from benchmarks.world import Generated, World
+from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.errors import InputError
 
@@ -28,6 +31,11 @@ MOST_SAMPLES = 50
 GRAPHED_CALLS = 10  # of an op in one replay, so that launching it counts for little
 
 
+class Lap(NamedTuple):
+    work: Work
+    count: int  # of the items that it takes
+
+
 class Bench:
     def __init__(self, options: Options, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
@@ -35,6 +43,8 @@ class Bench:
         self.dtype = compute_dtype(options.precision, self.device)
         self.on_gpu = self.device.type == "cuda"
         self.size = SIZES[options.size or ("full" if self.on_gpu else "small")]
+        if options.compile_in:
+            self.size = for_compiling(self.size)
         if self.on_gpu:
             torch.cuda.set_device(self.device)
             # A block is compiled again for each stream, kind of mask and alignment of its length.
@@ -43,13 +53,18 @@ class Bench:
             raise InputError("--memory-gb caps a GPU's memory. Leave it out on a CPU.")
         self.generated = Generated(scratch, self.size)
         self._given = None
+        if options.compile_in and Split.exists(options.compile_in / "data", "val"):
+            shards = Split(options.compile_in / "data", "val")
+            self._given = self.generated.world = World(shards, self.generated.tokenizer, scratch)
         if options.data:
             self._given = World.open(options.data, options.split, options.text_encoder, scratch)
-        self.conditions = {
-            "hardware": torch.cuda.get_device_name() if self.on_gpu else platform.machine(),
+        self.conditions: dict[str, Any] = {
+            "commit": options.commit or _commit(),
+            "hardware": torch.cuda.get_device_name() if self.on_gpu else _processor(),
             "cores": os.cpu_count(),
             "threads": torch.get_num_threads(),
             "torch": torch.__version__,
+            "python": platform.python_version(),
             "precision": str(self.dtype).removeprefix("torch."),
             "kernels": options.kernels,
             "size": self.size.name,
@@ -64,7 +79,7 @@ class Bench:
     @property
     def has_h100_targets(self) -> bool:
         """Whether the workloads are those that the absolute targets describe."""
-        return self.on_gpu and self.size.name == "full" and self.world.has_images
+        return self.on_gpu and self.size is SIZES["full"] and self.world.has_images
 
     @property
     def op_note(self) -> str:
@@ -214,6 +229,17 @@ class _Graph:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+def _commit() -> str | None:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    if not shutil.which("git"):
+        return None
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
+def _processor() -> str:
+    return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _run_all(works: list[Work]) -> None:

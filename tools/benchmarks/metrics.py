@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.checks import require
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Lap
 from benchmarks.report import Row
 from benchmarks.world import ROUNDS, draw_relevance
 from vlfast.metrics import visdial_metrics
@@ -41,7 +41,7 @@ def vectorised(
     return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
 
-def run(bench: Bench, name: str) -> Iterator[Row]:
+def _inputs(bench: Bench) -> list[Tensor]:
     rng, dialogs = np.random.default_rng(0), bench.size.metric_dialogs
     arrays = (
         # No ties, which the peers break differently; and torchmetrics ignores scores below 0.
@@ -50,7 +50,16 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         draw_relevance(rng, dialogs, OPTIONS),
         rng.integers(ROUNDS, size=dialogs) + 1,
     )
-    inputs = [torch.from_numpy(array).to(bench.device) for array in arrays]
+    return [torch.from_numpy(array).to(bench.device) for array in arrays]
+
+
+def workload(bench: Bench, name: str, shorter: int) -> Lap:
+    inputs = _inputs(bench)
+    return Lap(lambda: visdial_metrics(*inputs), bench.size.metric_dialogs)
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    inputs, dialogs = _inputs(bench), bench.size.metric_dialogs
     got = visdial_metrics(*inputs)
     for metric, expected in vectorised(*inputs).items():
         _require_equal(metric, got[metric], expected)

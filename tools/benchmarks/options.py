@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import tyro
 
@@ -17,6 +17,8 @@ from vlfast.ops.dispatch import Kernels
 class Options:
     only: tuple[str, ...] = ()
     """Cases to run. A prefix, such as train or attention, selects a family."""
+    check_gpu: bool = False
+    """Checks a card: runs the GPU tests, then every case that uses the GPU."""
     json: Path | None = None
     """Writes the rows here, with the sizes and conditions of each."""
     chart: Path | None = None
@@ -40,6 +42,10 @@ class Options:
     a CPU, and times its slowest cases once. tiny only shows that the cases work."""
     memory_gb: float | None = None
     """Caps the GPU memory of our scoring and training, in GiB. The peers stay uncapped."""
+    commit: str | None = None
+    """The commit to record, for a copy of the source without its git history."""
+    # How --check-gpu has another process compile the peers, on the shards in this scratch folder.
+    compile_in: Annotated[Path | None, tyro.conf.arg(help="For --check-gpu's own use.")] = None
 
     def __post_init__(self) -> None:
         require_range(self, 1, math.inf, "memory_gb")

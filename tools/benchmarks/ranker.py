@@ -8,23 +8,34 @@ import numpy as np
 import torch
 
 from benchmarks.checks import require_close
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Lap
 from benchmarks.report import Row
 from benchmarks.scoring import scorer
 from benchmarks.sizes import describe
 from benchmarks.world import ROUNDS, World
 from vlfast.visdial import Ranker
 
-BUDGET_MS = 10
+BUDGET_MS = 3
+
+
+def _prepare(bench: Bench) -> tuple[Ranker, list[tuple[Any, ...]]]:
+    world = bench.generated.world
+    checkpoint = world.checkpoint(bench.size.model, shared=True)
+    ranker = Ranker.from_checkpoint(checkpoint, None, bench.device, bench.options.precision)
+    count = min(bench.size.rounds["score_shared"], 5 * ROUNDS)
+    return ranker, [_question(world, bench.generated.annotations[0], at) for at in range(count)]
+
+
+def workload(bench: Bench, name: str, shorter: int) -> Lap:
+    ranker, questions = _prepare(bench)
+    questions = questions[::shorter]
+    return Lap(lambda: [ranker.rank(*question) for question in questions], len(questions))
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
     world, config = bench.generated.world, bench.size.model
-    checkpoint = world.checkpoint(config, shared=True)
-    ranker = Ranker.from_checkpoint(checkpoint, None, bench.device, bench.options.precision)
-    count = min(bench.size.rounds["score_shared"], 5 * ROUNDS)
-    questions = [_question(world, bench.generated.annotations[0], item) for item in range(count)]
-
+    ranker, questions = _prepare(bench)
+    count = len(questions)
     reader = world.reader(config, shared=True)
     expected = scorer(bench, ranker.model, reader)(np.arange(1))[0].cpu()
     ranked = dict(ranker.rank(*questions[0]))

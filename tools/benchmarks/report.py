@@ -29,6 +29,7 @@ class Row:
     useful_tflops: float | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     note: str = ""
+    profile: dict[str, float] | None = None  # behind a miss: kinds of kernel, as shares of the time
 
     @property
     def ratio(self) -> float:
@@ -71,6 +72,10 @@ def print_table(rows: list[Row], conditions: dict[str, Any]) -> None:
     console.print(_caption(conditions), table)
     for number, note in enumerate(notes, 1):
         console.print(f"[{number}] {note}")
+    for row in rows:
+        if row.profile:
+            parts = (f"{kind} {share:.0%}" for kind, share in row.profile.items())
+            console.print(f"The time of {row.name}: {', '.join(parts)}.")
 
 
 def write_chart(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:

@@ -10,7 +10,7 @@ from benchmarks import stock
 from benchmarks.cases import H100_TARGETS
 from benchmarks.checks import require_scores
 from benchmarks.flops import forward_flops
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Lap
 from benchmarks.padding import UNSPLIT, sorted_batches
 from benchmarks.report import Row
 from benchmarks.sizes import describe
@@ -62,6 +62,14 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         sizes=describe(model.config) | {"rounds": len(items), "options": reader.options},
         note=f"{stock.NOTE} {world.note}".strip(),
     )
+
+
+def workload(bench: Bench, name: str, shorter: int) -> Lap:
+    size, world = bench.size, bench.world
+    model = world.model(size.model).compute_in(bench.dtype).to(bench.device)
+    score = scorer(bench, model, world.reader(size.model, shared=name.endswith("shared")))
+    items = world.rounds(max(size.rounds[name] // shorter, 1))
+    return Lap(lambda: score(items), len(items))
 
 
 def scorer(bench: Bench, model: Model, reader: RoundReader) -> Callable[[Indices], Tensor]:

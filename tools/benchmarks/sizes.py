@@ -68,15 +68,15 @@ FULL = Size(
     published=EncoderConfig(),
     dialogs=500,
     options=100,
-    rounds={"score_joint": 300, "score_shared": 5000, "text_joint": 10, "text_shared": 10},
+    rounds={"score_joint": 200, "score_shared": 3000, "text_joint": 10, "text_shared": 10},
     checked_rounds=10,
     steps={
         "train_base": Steps(50),
-        "train_dense_joint": Steps(6),
+        "train_dense_joint": Steps(4),
         "train_dense_shared": Steps(50),
         "train_fast": Steps(25),
-        "train_cc": Steps(20),
-        "train_vqa": Steps(30),
+        "train_cc": Steps(12),
+        "train_vqa": Steps(16),
     },
     vcr_pairs=1024,
     op_rows=32_768,
@@ -86,7 +86,7 @@ FULL = Size(
     reader_samples=2000,
     batches=40,
     vcr=VcrSize(Config(), 4800, 96),
-    seconds=3.0,
+    seconds=1.0,
     least_samples=3,
 )
 
@@ -140,6 +140,13 @@ TINY = Size(
 )
 
 SIZES = {size.name: size for size in (TINY, SMALL, FULL)}
+
+
+def for_compiling(size: Size) -> Size:
+    """The same batches and blocks, each kind of block once, and no repeats."""
+    model = replace(size.model, t_biattention_id=(1,), v_biattention_id=(0,))
+    model = replace(model, num_hidden_layers=2, v_num_hidden_layers=1)
+    return replace(size, model=model, seconds=0.0, least_samples=1)
 
 
 def describe(config: EncoderConfig) -> dict[str, int]:

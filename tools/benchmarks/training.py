@@ -15,7 +15,7 @@ from benchmarks import stock
 from benchmarks.cases import H100_TARGETS
 from benchmarks.checks import flat, require, require_close
 from benchmarks.flops import forward_flops
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Lap
 from benchmarks.padding import UNSPLIT, pad
 from benchmarks.report import Row
 from benchmarks.sizes import describe
@@ -38,6 +38,7 @@ RECIPES = {
     "train_dense_shared": replace(recipes.visdial_dense(), attention="shared"),
     "train_fast": recipes.visdial_fast(),
 }
+PEER_STEPS = 12  # each is a graph to capture; its batches are ready, so a short lap costs nothing
 
 
 def recipe_for(bench: Bench, name: str, config: EncoderConfig) -> VisDialRecipe | None:
@@ -64,17 +65,40 @@ def unit_of(recipe: VisDialRecipe) -> tuple[str, int]:
     return ("sequences/s", 2) if recipe.objective == "nsp" else ("rounds/s", 1)
 
 
-def run(bench: Bench, name: str) -> Iterator[Row]:
+def _sized(bench: Bench, name: str) -> VisDialRecipe | None:
     steps, recipe = bench.size.steps[name], recipe_for(bench, name, bench.size.model)
-    if recipe is None:
-        return
-    recipe = replace(
+    return recipe and replace(
         recipe,
         batch_size=steps.rounds or recipe.batch_size,
         options=steps.options or recipe.options,
     )
+
+
+def workload(bench: Bench, name: str, shorter: int) -> Lap:
+    recipe = _sized(bench, name)
+    require(recipe, "these shards do not suit the recipe.")
+    assert recipe
+    return updating(recipe, max(bench.size.steps[name].count // shorter, 2))
+
+
+def updating(recipe: Training, steps: int) -> Lap:
+    updates = Updates(recipe.task(None), recipe)
+
+    def lap() -> None:
+        with closing(updates.batches(0, steps)) as batches:
+            for batch in batches:
+                updates.apply(batch)
+        require(updates.optimizer.healthy, "a loss or gradient was not finite, so updates stopped.")
+
+    return Lap(lap, steps * recipe.batch_size)
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    steps, recipe = bench.size.steps[name], _sized(bench, name)
+    if recipe is None:
+        return
     check(bench, replace(recipe, dropout=0.0), StockTrainer)
-    row = compare(bench, name, recipe, steps.count, steps.count, StockTrainer)
+    row = compare(bench, name, recipe, steps.count, min(steps.count, PEER_STEPS), StockTrainer)
     unit, per_round = unit_of(recipe)
     options = bench.world.split.manifest.details["options"]
     yield replace(
@@ -99,7 +123,7 @@ def compare(
     """Ours and the peer take the device in turn, so that each has its own peak of memory."""
     bench.reset()
     with bench.capped():
-        seconds = _time_ours(bench, recipe, steps) / steps
+        seconds = bench.race({"ours": updating(recipe, steps).work})["ours"] / steps
     peak = bench.peak_gb()
 
     bench.reset()
@@ -147,19 +171,6 @@ def _our_gradient(bench: Bench, recipe: Training) -> tuple[Tensor, Tensor]:
         losses = updates.accumulate(batch)
     gradients = updates.optimizer.gradients()
     return flat([losses]), flat(gradients[name] for name in sorted(gradients))
-
-
-def _time_ours(bench: Bench, recipe: Training, steps: int) -> float:
-    updates = Updates(recipe.task(None), recipe)
-
-    def lap() -> None:
-        with closing(updates.batches(0, steps)) as batches:
-            for batch in batches:
-                updates.apply(batch)
-
-    seconds = bench.race({"ours": lap})["ours"]
-    require(updates.optimizer.healthy, "a loss or gradient was not finite, so updates stopped.")
-    return seconds
 
 
 class StockTrainer:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import asdict, replace
 
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from benchmarks import vcr_stock
 from benchmarks.cases import VCR_TARGETS
-from benchmarks.checks import flat, require, require_close, require_scores
-from benchmarks.harness import Bench, Work
+from benchmarks.checks import flat, require_close, require_scores
+from benchmarks.harness import Bench, Lap, Work
 from benchmarks.report import Row
+from benchmarks.training import updating
 from benchmarks.vcr_world import SPLIT, write_world
 from vlfast.data.order import Order
 from vlfast.engine.loader import to_device
@@ -29,9 +29,9 @@ PEER_BATCHES = 12  # in the peer's lap; on a GPU each is captured as a graph of 
 NOTE = "The peer's batches are already on the device; ours come from the shards."
 
 
-def run(bench: Bench, name: str) -> Iterator[Row]:
+def _recipe(bench: Bench, name: str) -> VcrRecipe:
     size = bench.size.vcr
-    recipe = replace(
+    return replace(
         tabvcr_answer() if name.endswith("answer") else tabvcr_rationale(),
         data=write_world(bench.scratch, size),
         train_split=SPLIT,
@@ -41,6 +41,15 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         precision=bench.options.precision,
         **{width: getattr(size.model, width) for width in SIZES},
     )
+
+
+def workload(bench: Bench, name: str, shorter: int) -> Lap:
+    size = bench.size.vcr
+    return updating(_recipe(bench, name), max(size.questions // size.batch // shorter, 2))
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    size, recipe = bench.size.vcr, _recipe(bench, name)
     peer = Peer(bench, replace(recipe, resident="never"), packed=bench.on_gpu)
     prepare = _training if "train" in name else _scoring
     works = {
@@ -139,15 +148,7 @@ def _training(bench: Bench, recipe: VcrRecipe, peer: Peer) -> Work:
     gradient = flat(grad for _, grad in sorted(checked.optimizer.gradients().items()))
     require_close("gradient", gradient, *peer.references(gradient=True))
 
-    updates = Updates(VcrTask(recipe), recipe)
-
-    def lap() -> None:
-        with closing(updates.batches(0, len(peer.items))) as batches:
-            for batch in batches:
-                updates.apply(batch)
-        require(updates.optimizer.healthy, "a loss or gradient was not finite, so updates stopped.")
-
-    return lap
+    return updating(recipe, len(peer.items)).work
 
 
 def _scoring(bench: Bench, recipe: VcrRecipe, peer: Peer) -> Work:
