@@ -264,7 +264,7 @@ def test_heads_only_leaves_the_rest_alone(shards, text, tmp_path, precision):
 
 def test_nsp_alone_masks_tokens_but_predicts_none(shards, text):
     alone, both = (updates(recipe(n, shards, text)) for n in ("visdial_text_nsp", "visdial_text"))
-    one, other = (t.batch(1).passes[0].batch.chunks[0].inputs.text for t in (alone, both))
+    one, other = (t.batch(1).passes[0].batch.chunk.inputs.text for t in (alone, both))
     assert torch.equal(one.tokens, other.tokens)
     assert MASK in one.tokens
     assert alone.batch(1).names == ["nsp"]

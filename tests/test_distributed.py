@@ -154,8 +154,10 @@ def sent_and_seeded(settings):
     return sent, len(trainer.batch(2).passes), len(trainer.optimizer.grad), torch.rand(4).tolist()
 
 
-def test_buckets_leave_once_during_the_last_pass(shards, tiny, tmp_path):
-    settings = helpers.recipe("visdial_base", shards, tiny, max_rows=100, dropout=0.0, batch_size=6)
+@pytest.mark.parametrize("name", ["visdial_base", "visdial_fast"])  # whose rounds are in pieces
+def test_buckets_leave_once_during_the_last_pass(shards, tiny, tmp_path, name):
+    changes = {"attention": "joint", "max_rows": 100, "dropout": 0.0, "batch_size": 6}
+    settings = helpers.recipe(name, shards, tiny, **changes)
     one, other = results(2, tmp_path, sent_and_seeded, settings)
     for (*buckets, _), passes, size, _ in one, other:
         moments, lengths = zip(*buckets, strict=True)
@@ -189,7 +191,7 @@ def graphed_updates(settings):
         task.model.double()
         trainer = Updates(task, settings)
         values = [trainer.apply(batch) for batch in trainer.batches(0, 8)]
-    return values, [list(map(list, shapes)) for shapes in trainer._graphs._captured]
+    return values, [list(map(list, shapes)) for _, *shapes in trainer._graphs._captured]
 
 
 def graphed_cases(recipes):

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -119,11 +120,10 @@ def test_replays_draw_new_dropout_masks_and_follow_the_schedule(fused):
         assert torch.equal(weight, before) != moves
 
 
-@pytest.mark.parametrize("max_rows", [45, 10_000])
-def test_a_gradient_is_reported_once_and_whole(fused, max_rows):
+def test_a_gradient_is_reported_once_and_whole(fused):
     """As the all-reduce needs, also where the kernels add it in several parts."""
     # The softmax alone gives match_head.bias no gradient, but for rounding.
-    trainer = fused("visdial_fast", max_rows=max_rows, batch_size=1, nsp_weight=1.0)
+    trainer = fused("visdial_fast", batch_size=1, nsp_weight=1.0)
     optimizer, reported = trainer.optimizer, []
     sums = list(optimizer.gradients().values())
     optimizer.add_eagerly(lambda index: reported.append((index, sums[index].clone())))
@@ -134,13 +134,30 @@ def test_a_gradient_is_reported_once_and_whole(fused, max_rows):
     assert min(total.abs().max() for total in sums) > 1e-5  # so an early report would differ
 
 
-def test_a_split_round_recomputes_under_the_same_masks(fused, monkeypatch):
-    trainer = fused("visdial_fast", dropout=0.2, max_rows=45, batch_size=1)
-    assert len(trainer.batch(1).passes[0].batch.chunks) > 1
-    recomputed = gradients(trainer)[1]
-    monkeypatch.setattr("vlfast.visdial.task.recompute", lambda run, *inputs, **_: run(*inputs))
-    for name, kept in gradients(trainer)[1].items():
-        assert error(recomputed[name], kept) <= 2**-7 * kept.norm() + 1e-6, name
+@pytest.mark.parametrize("attention", ["joint", "shared"])
+def test_a_round_in_pieces_has_the_gradient_of_one_kept_whole(fused, attention):
+    """With dropout, through the warm-up, captures and replays, and between whole rounds."""
+    max_rows = {"joint": 250, "shared": 58}[attention]
+    trainer = fused("visdial_fast", attention=attention, dropout=0.2, max_rows=max_rows)
+    task, counts = trainer.task, []
+
+    def kept_whole(part, scales, last):
+        outputs, sums = zip(*map(task.forward, part.pieces), strict=True)
+        sums += (task.losses(part.batch, torch.cat(outputs)),)
+        losses = torch.stack([sum(each[name] for each in sums) for name in sorted(sums[0])])
+        trainer.optimizer.accumulate((losses * scales).sum())
+        return losses.detach() * scales
+
+    for step in 1, 2, 2:
+        counts += [len(part.pieces) for part in trainer.batch(step).passes if part.capturable]
+        losses, grads = gradients(trainer, step)
+        with patch.object(trainer, "_run_pieces", kept_whole):
+            expected_losses, expected = gradients(trainer, step)
+        torch.testing.assert_close(losses, expected_losses, atol=0, rtol=1e-5)
+        for name, kept in expected.items():
+            assert error(grads[name], kept) <= 2**-7 * kept.norm() + 1e-6, name
+    assert min(counts) == 0 < max(counts)
+    assert len({work for work, *_ in trainer._graphs._captured}) == 4
 
 
 @pytest.mark.parametrize("attention", ["joint", "shared"])

@@ -24,7 +24,7 @@ def test_a_split_batch_gives_the_unsplit_gradient(shards, tiny, name, attention)
     for max_rows in 10_000, 500, 100, 30:
         settings = recipe(name, shards, tiny, dropout=0.0, max_rows=max_rows, **mode(attention))
         trainer = updates(settings, torch.float64)
-        shapes.add(tuple(len(part.batch.chunks) for part in trainer.batch(1).passes))
+        shapes.add(tuple(1 + len(part.pieces) for part in trainer.batch(1).passes))
         results.append(gradients(trainer))
     assert (1,) in shapes
     assert any(max(shape) > 1 for shape in shapes)
@@ -36,7 +36,7 @@ def test_a_split_batch_gives_the_unsplit_gradient(shards, tiny, name, attention)
 def test_a_split_rounds_gradient_is_right_with_dropout(shards, tiny, attention):
     settings = recipe("visdial_fast", shards, tiny, attention=attention, dropout=0.3, max_rows=45)
     trainer = updates(settings, torch.float64)
-    assert all(len(part.batch.chunks) > 1 for part in trainer.batch(1).passes)
+    assert all(part.pieces for part in trainer.batch(1).passes)
     gradients_ = gradients(trainer)[1]
     weights = trainer.optimizer.weights()
     direction = {name: torch.randn_like(weight) for name, weight in weights.items()}

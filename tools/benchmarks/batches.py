@@ -107,7 +107,7 @@ def _training(bench: Bench, workload: str) -> Builder | None:
     return Builder(
         task.reader,
         lambda number: task.items[updates.order.batch(number)[1]],
-        lambda number: updates.batch(number + 1).passes[0].batch.chunks[0],
+        lambda number: updates.batch(number + 1).passes[0].batch.chunk,
         training=True,
         unit=unit_of(recipe),
     )

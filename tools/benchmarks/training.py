@@ -206,8 +206,7 @@ class StockTrainer:
         return items[:, None] if apart else [items]
 
     def padded(self, batch: Any) -> Any:
-        (chunk,) = batch.chunks
-        return replace(batch, chunks=[self.pad(chunk)])
+        return replace(batch, chunk=self.pad(batch.chunk))
 
     def pad(self, chunk: Chunk) -> Chunk:
         self.flops += 3 * forward_flops(self.model.config, chunk.inputs)

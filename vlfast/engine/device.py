@@ -53,7 +53,18 @@ def spare_bytes(device: torch.device) -> int:
     """What activations may take: this process's unused share of a GPU, or a fixed sum."""
     if device.type != "cuda":
         return CPU_ACTIVATION_BYTES
+    return int(0.85 * _reachable_bytes(device)) - torch.cuda.memory_allocated(device)
+
+
+def is_crowded(device: torch.device) -> bool:
+    """Whether the memory that passes have taken, and left idle, could not be taken again."""
+    if device.type != "cuda":
+        return False
+    reserved = torch.cuda.memory_reserved(device)
+    return _reachable_bytes(device) - reserved < reserved - torch.cuda.memory_allocated(device)
+
+
+def _reachable_bytes(device: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(0.85 * reachable) - torch.cuda.memory_allocated(device)
+    return min(free + torch.cuda.memory_reserved(device), allowed)

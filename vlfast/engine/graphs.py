@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlfast.engine.device import is_crowded
 from vlfast.engine.loader import map_tensors, to_device
+from vlfast.ops import streams
 
-MAX_GRAPHS = 128  # each holds a copy of its inputs; shapes beyond these run eagerly
+MAX_GRAPHS = 128  # each holds a copy of its inputs; shapes beyond these run eagerly if they can
 
 
 @dataclass(frozen=True)
@@ -27,28 +29,34 @@ class Graphs:
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self._function, self._device = function, device
-        self._captured: dict[tuple[torch.Size, ...], _Captured] = {}
+        self._captured: dict[tuple[Any, ...], _Captured] = {}
+        self._overflows = False  # whether a pass has run eagerly beside the pool
         self._recorder: Recorder | None = None
 
     def __len__(self) -> int:
         return len(self._captured)
 
     def __call__(self, *given: Any) -> Tensor:
-        """The arguments' tensors may still be on the host."""
+        """The arguments' tensors may still be on the host. Functions among them select a graph."""
         if self._recorder is None:
             self._recorder = Recorder(self._device)
             return self._recorder.warm_up(lambda: self._function(*to_device(given, self._device)))
 
         inputs = _tensors(given)
-        shapes = tuple(tensor.shape for tensor in inputs)
-        if captured := self._captured.get(shapes):
+        key = (*filter(callable, given), *(tensor.shape for tensor in inputs))
+        if captured := self._captured.get(key):
             for static, tensor in zip(captured.inputs, inputs, strict=True):
                 static.copy_(tensor, non_blocking=True)
         elif len(self) < MAX_GRAPHS:
             arguments = map_tensors(given, lambda tensor: tensor.to(self._device, copy=True))
             replay, output = self._recorder.capture(lambda: self._function(*arguments))
-            captured = self._captured[shapes] = _Captured(replay, _tensors(arguments), output)
+            captured = self._captured[key] = _Captured(replay, _tensors(arguments), output)
+        elif not self._overflows and is_crowded(self._device):
+            # Starts afresh. Dropping only some graphs would free the others' cuBLAS workspace.
+            self._captured, self._recorder = {}, None
+            return self(*given)
         else:
+            self._overflows = True
             return self._function(*to_device(given, self._device))
         captured.replay()
         return captured.output
@@ -59,7 +67,8 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        # Destroying a graph frees the cuBLAS workspace of all that were captured on its stream.
+        self._stream = streams.exclusive(self, device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Callable[[], Tensor]) -> Tensor:

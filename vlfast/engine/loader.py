@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from vlfast.ops import streams
 from vlfast.ops.dispatch import use_kernel
 
 K = TypeVar("K")
@@ -52,7 +53,7 @@ def prefetch(
             yield to_device(batch, device)
         return
 
-    side = torch.cuda.Stream(device)
+    side = streams.kept("prefetch", device)
 
     def upload(key: K) -> tuple[T, list[Tensor], torch.cuda.Event]:
         copies: list[Tensor] = []

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vlfast.engine import ranks
 from vlfast.engine.optimizer import Adam
+from vlfast.ops import streams
 from vlfast.ops.dispatch import use_kernel
 
 BUCKET_BYTES = 32 << 20
@@ -30,7 +31,7 @@ class Reducer:
         self._optimizer = optimizer
         grad = optimizer.grad
         by_events = grad.is_cuda and use_kernel("bucket_events", grad)
-        self._stream = torch.cuda.Stream(grad.device) if by_events else None
+        self._stream = streams.kept("reducer", grad.device) if by_events else None
         self._buckets: list[_Bucket] = []
         self._bucket_of: list[int] = []  # per parameter
         start = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -55,12 +55,14 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass(Generic[B]):
-    """The part of an update's batch that takes one backward pass."""
+    """The part of an update's batch that takes one call of `losses`."""
 
     batch: B
     counts: dict[str, int]  # per loss, the number of terms in this pass's sum
     # Whether a CUDA graph of one pass serves every other whose tensors have the same shapes.
     capturable: bool = False
+    # Of an item too large for memory, the pieces before `batch`. Only a `Divisible` task has any.
+    pieces: Sequence[Any] = ()
 
 
 class Task(Protocol[B]):
@@ -103,6 +105,16 @@ class Task(Protocol[B]):
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Writes a snapshot of the parameters and buffers. Called while training goes on."""
+
+
+class Divisible(Protocol):
+    """A task whose loss can span pieces of an item that go through the model one at a time."""
+
+    def forward(self, piece: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """The outputs that the spanning loss reads, and the sums of losses that lie within."""
+
+    def losses(self, batch: Any, earlier: Tensor) -> dict[str, Tensor]:
+        """As `Task.losses` for the last piece, given the others' outputs, concatenated."""
 
 
 class Splits(NamedTuple):

@@ -1,9 +1,10 @@
 """Turns a task's batches into updates of its weights."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from vlfast.engine.loader import prefetch, to_device
 from vlfast.engine.optimizer import Adam
 from vlfast.engine.reducer import Reducer
 from vlfast.engine.settings import Training
-from vlfast.engine.task import B, Pass, Task
+from vlfast.engine.task import B, Divisible, Pass, Task
 from vlfast.ops import streams
 from vlfast.ops.dispatch import use_kernel
 
@@ -63,8 +64,9 @@ class Updates(Generic[B]):
         # The reducer's events would have to follow both streams.
         alone = self.device.type == "cuda" and not self._reducer
         forked = alone and use_kernel("streams", self.optimizer.grad)
-        self._side = torch.cuda.Stream(self.device) if forked else None
-        self._graphs = Graphs(self._forked_backward if forked else self._backward, self.device)
+        self._side = streams.kept("vision", self.device) if forked else None
+        self._graphs = Graphs(self._forked, self.device)
+        self._warm = False  # whether the graphs have warmed up, which takes a backward pass
 
     def batches(self, done: int, stop: int) -> Generator[Batch[B], None, None]:
         steps = range(done + 1, stop + 1)
@@ -117,22 +119,79 @@ class Updates(Generic[B]):
     def _run(self, passes: list[Pass[B]], scales: Tensor) -> Tensor:
         losses = torch.zeros_like(scales)
         for part in passes:
-            if self._reducer:
-                self._reducer.sending = part is passes[-1] and not part.capturable
-            run = self._graphs if part.capturable else self._backward
-            losses += run(part.batch, scales)
+            if part.pieces:
+                losses += self._run_pieces(part, scales, part is passes[-1])
+            else:
+                losses += self._train(part, part is passes[-1], self._backward, part.batch, scales)
         return losses
 
-    def _forked_backward(self, batch: B, scales: Tensor) -> Tensor:
-        assert self._side is not None
-        with streams.forked(self._side):
-            return self._backward(batch, scales)
+    def _run_pieces(self, part: Pass[B], scales: Tensor, last: bool) -> Tensor:
+        """Keeps one piece's activations at a time. All but the final piece run forward twice."""
+        generators = {torch.default_generator, _generator(self.device)}
+
+        def random_state() -> dict[torch.Generator, Tensor]:
+            return {generator: generator.get_state() for generator in generators}
+
+        def restore(states: dict[torch.Generator, Tensor]) -> None:
+            for generator, state in states.items():
+                generator.set_state(state)
+
+        states, outputs = [], []
+        for piece in part.pieces:
+            states.append(random_state())
+            graphed = part.capturable and self._warm
+            output = self._graphs(self._score, piece) if graphed else self._score(piece)
+            outputs.append(output.clone())
+        earlier = torch.cat(outputs)
+        both = self._train(part, False, self._backward_final, part.batch, earlier, scales).clone()
+        losses, grads = both[: len(scales)], both[len(scales) :].view_as(earlier).to(earlier.dtype)
+        onward = random_state()
+        by_piece = grads.split([len(output) for output in outputs])
+        for piece, state, grad in zip(part.pieces, states, by_piece, strict=True):
+            restore(state)  # the same dropout masks again
+            final = last and piece is part.pieces[-1]
+            losses += self._train(part, final, self._backward_piece, piece, grad, scales)
+        restore(onward)
+        return losses
+
+    def _train(self, part: Pass[B], last: bool, work: Callable[..., Tensor], *given: Any) -> Tensor:
+        """Runs a backward pass, which may be the update's `last`."""
+        if self._reducer:
+            self._reducer.sending = last and not part.capturable
+        self._warm |= part.capturable
+        return self._graphs(work, *given) if part.capturable else work(*given)
+
+    def _forked(self, work: Callable[..., Tensor], *given: Any) -> Tensor:
+        with streams.forked(self._side) if self._side else nullcontext():
+            return work(*given)
 
     def _backward(self, batch: B, scales: Tensor) -> Tensor:
-        sums = self.task.losses(batch)
-        losses = torch.stack([sums[name] for name in sorted(sums)]) * scales
-        (self._reducer or self.optimizer).accumulate(losses.sum())
+        return self._accumulate(_scaled(self.task.losses(batch), scales))
+
+    def _score(self, piece: Any) -> Tensor:
+        # Not no_grad, under which ops take other kernels, which round otherwise.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+            return cast(Divisible, self.task).forward(piece)[0].detach()
+
+    def _backward_final(self, batch: B, earlier: Tensor, scales: Tensor) -> Tensor:
+        """The losses, then their sum's gradient with respect to the earlier pieces' outputs."""
+        earlier = earlier.detach().requires_grad_()
+        losses = _scaled(cast(Divisible, self.task).losses(batch, earlier), scales)
+        (grad,) = torch.autograd.grad(losses.sum(), earlier, retain_graph=True)
+        return torch.cat([self._accumulate(losses), grad.flatten().to(losses.dtype)])
+
+    def _backward_piece(self, piece: Any, grad: Tensor, scales: Tensor) -> Tensor:
+        outputs, sums = cast(Divisible, self.task).forward(piece)
+        return self._accumulate(_scaled(sums, scales), (outputs * grad).sum())
+
+    def _accumulate(self, losses: Tensor, spanning: Tensor | None = None) -> Tensor:
+        total = losses.sum() if spanning is None else losses.sum() + spanning
+        (self._reducer or self.optimizer).accumulate(total)
         return losses.detach()
+
+
+def _scaled(sums: dict[str, Tensor], scales: Tensor) -> Tensor:
+    return torch.stack([sums[name] for name in sorted(sums)]) * scales
 
 
 def _scales(counts: Sequence[int]) -> Tensor:

@@ -16,6 +16,7 @@ from vlfast.ops.dispatch import extension
 from vlfast.ops.plan import AttentionPlan
 
 NO_LABEL = -1
+SIZE_STEPS = 16  # per doubling, the sizes to which rows are rounded up for CUDA graphs
 Ints = NDArray[np.int32]
 
 # The columns of a stream's groups.
@@ -54,11 +55,15 @@ def bucket(count: int, steps: int) -> int:
 
 
 def pack(
-    pieces: list[Piece], shared: bool, masking: Masking | None = None, bucketed: bool = False
+    pieces: list[Piece],
+    shared: bool,
+    masking: Masking | None = None,
+    bucketed: bool = False,
+    steps: int = SIZE_STEPS,
 ) -> Chunk:
     """`bucketed` adds filler so that chunks take few distinct shapes, as CUDA graphs need."""
 
-    def size(count: int, steps: int = 16) -> int:
+    def size(count: int, steps: int = steps) -> int:
         return bucket(count, steps) if bucketed else count
 
     images, fields = _region_table(pieces, distinct=masking is None)

@@ -40,7 +40,8 @@ class EncoderTask(Generic[R]):
             self._groups[name] = Group(self._rate(known or name), recipe.weight_decay * decaying)
         self.model = model.to(device)
         self._dtype = compute_dtype(recipe.precision, device)
-        self.max_rows = recipe.max_rows or row_budget(self.model, self._dtype, training=True)
+        masked = getattr(recipe, "token_mask_rate", 0.0)
+        self.max_rows = recipe.max_rows or row_budget(self.model, self._dtype, True, masked)
         experiment = Experiment.of(recipe)
         self._description = replace(start, weights={}, change=None, experiment=experiment)
 

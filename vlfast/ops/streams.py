@@ -1,15 +1,59 @@
-"""A second CUDA stream for the vision layers, whose small launches leave most of a GPU idle.
+"""CUDA streams beside the default one, and the fork that gives the vision layers theirs.
 
-Outside `forked`, all of this does nothing.
+Those layers' small launches leave most of a GPU idle. Outside `forked`, `aside`, `send_aside` and
+`bring_back` do nothing.
 """
 
+import gc
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal, get_args
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from vlfast.errors import InputError
+
+Purpose = Literal["prefetch", "vision", "reducer"]
+POOL_SIZE = 32  # torch.cuda.Stream() makes no stream: it deals these out in turn
+
 _side: torch.cuda.Stream | None = None
+_kept: dict[torch.device, dict[Purpose, torch.cuda.Stream]] = {}
+_lent: WeakKeyDictionary[object, torch.cuda.Stream] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def kept(purpose: Purpose, device: torch.device) -> torch.cuda.Stream:
+    """The device's one stream for that purpose."""
+    with _lock:
+        known = _kept.setdefault(device, {})
+        for each in get_args(Purpose):
+            if each not in known:
+                known[each] = _unused(device)
+        return known[purpose]
+
+
+def exclusive(owner: object, device: torch.device) -> torch.cuda.Stream:
+    """A stream that nothing else in vlfast uses while `owner` lives."""
+    with _lock:
+        kept("prefetch", device)  # so that owners cannot take the whole pool
+        _lent[owner] = stream = _unused(device)
+        return stream
+
+
+def _unused(device: torch.device) -> torch.cuda.Stream:
+    for _ in range(2):
+        taken = [stream for held in (*_kept.values(), _lent) for stream in held.values()]
+        for _ in range(POOL_SIZE):
+            if (stream := torch.cuda.Stream(device)) not in taken:
+                return stream
+        gc.collect()  # an owner may be held by a cycle alone
+    raise InputError(
+        f"Too many models hold CUDA graphs on {device}: each needs one of torch's {POOL_SIZE} "
+        "streams. Delete some, or load them with graphs=False."
+    )
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint as recompute
 
 from vlfast.arrays import Indices
 from vlfast.console import say
@@ -20,7 +19,7 @@ from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.examples import Piece
 from vlfast.models.losses import divergence, word_loss
-from vlfast.models.packing import Chunk, Masking, pack
+from vlfast.models.packing import SIZE_STEPS, Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.splitting import split_rounds
 from vlfast.models.start import TEXT_WEIGHTS, load_resumed, start_for, with_heads, with_inputs
@@ -34,12 +33,14 @@ from vlfast.visdial.rounds import RoundReader, Sampling
 from vlfast.visdial.scoring import score_rounds
 from vlfast.visdial.settings import METHOD, InputSettings, VisDialRecipe
 
+PIECE_SIZE_STEPS = SIZE_STEPS // 2  # a piece's shape takes up to three graphs, so they are fewer
+
 
 @dataclass(frozen=True)
 class RoundBatch:
     """Whole rounds with the same number of options each, the true one first."""
 
-    chunks: list[Chunk]
+    chunk: Chunk  # or, of a round too large for memory, its last options
     relevance: Tensor | None  # [rounds, options], under the dense objective
 
 
@@ -92,9 +93,7 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             self.corruption = Corruption(recipe, self.reader, self.items, self.item_shards)
 
         super().__init__(recipe, splits, start, lambda n: _in_head(n) or not recipe.heads_only)
-        # A split round runs eagerly, which would need its memory again beside the graphs' pool.
-        whole = self.reader.most_rows(self.items, self.sampling.options).max() <= self.max_rows
-        self.graphed = bool(whole) and self._capturable()
+        self.graphed = self._capturable()
 
     def _rate(self, name: str) -> float:
         recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)
@@ -133,7 +132,10 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
 
     def _pass(self, pieces: list[list[Piece]], relevance: Tensor | None) -> Pass[RoundBatch]:
         recipe, rounds = self.recipe, len(pieces[0])
-        chunks = [pack(part, self.inputs.shared, self.masking, self.graphed) for part in pieces]
+        steps = SIZE_STEPS if len(pieces) == 1 else PIECE_SIZE_STEPS
+        chunks = [
+            pack(part, self.inputs.shared, self.masking, self.graphed, steps) for part in pieces
+        ]
         counts = {self.objective: rounds}
         if self.objective == "dense" and recipe.dense_target == "normalised":
             assert relevance is not None
@@ -144,51 +146,38 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             counts["words"] = sum(chunk.masked_words for chunk in chunks)
         if "regions" in self._besides:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
-        return Pass(RoundBatch(chunks, relevance), counts, self.graphed)
+        return Pass(RoundBatch(chunks[-1], relevance), counts, self.graphed, chunks[:-1])
 
-    def losses(self, batch: RoundBatch | CorruptedBatch) -> dict[str, Tensor]:
-        if isinstance(batch, RoundBatch):
-            sums = self._clean_losses(batch)
-        else:
-            loss = divergence(self.model.inconsistency(batch.inputs), batch.targets)
-            sums = {corruption.LOSS: self.recipe.inconsistency_weight * loss}
-        for name in {self.objective, *self._besides} - sums.keys():
-            sums[name] = next(iter(sums.values())).new_zeros(())
-        return sums
-
-    def _clean_losses(self, batch: RoundBatch) -> dict[str, Tensor]:
+    def losses(
+        self, batch: RoundBatch | CorruptedBatch, earlier: Tensor | None = None
+    ) -> dict[str, Tensor]:
         recipe = self.recipe
-        if len(batch.chunks) == 1:
-            outputs = [self._forward(chunk, chunk.word_labels) for chunk in batch.chunks]
-        else:  # the softmax spans the chunks, so each is recomputed, under the same dropout masks
-            # The tensor argument tells torch which device's random state to restore.
-            outputs = [
-                recompute(self._forward, chunk, chunk.word_labels, use_reentrant=False)
-                for chunk in batch.chunks
-            ]
-        matches, words, regions = zip(*outputs, strict=True)
-        logits = torch.cat(matches).view(-1, self.sampling.options, 2)
+        if isinstance(batch, CorruptedBatch):
+            loss = divergence(self.model.inconsistency(batch.inputs), batch.targets)
+            return self._zeros(loss) | {corruption.LOSS: recipe.inconsistency_weight * loss}
 
+        match, sums = self.forward(batch.chunk)
+        logits = match if earlier is None else torch.cat([earlier, match])
+        logits = logits.view(-1, self.sampling.options, 2)
         each = recipe.loss(Rounds(logits, batch.relevance))
-        sums = {self.objective: summed_loss(recipe, each, len(logits), "round")}
+        sums[self.objective] = summed_loss(recipe, each, len(logits), "round")
         if "nsp" in self._besides:
             sums["nsp"] = recipe.nsp_weight * nsp_loss(logits).sum()
-        if "words" in self._besides:
-            sums["words"] = recipe.word_weight * torch.stack(words).sum()
-        if "regions" in self._besides:
-            sums["regions"] = recipe.region_weight * torch.stack(regions).sum()
         return sums
 
-    def _forward(self, chunk: Chunk, word_labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The match logits, and the summed word and region losses."""
-        out = self.model(chunk.inputs)
-        words = regions = out.match.new_zeros(())
-        if out.words is not None:
-            words = word_loss(out.words, word_labels)
-        if out.regions is not None and self.recipe.region_weight:
-            assert chunk.region_targets is not None
-            regions = divergence(out.regions, chunk.region_targets)
-        return out.match, words, regions
+    def forward(self, piece: Chunk) -> tuple[Tensor, dict[str, Tensor]]:
+        """The match logits, and the word and region losses. The other losses are zero."""
+        recipe, out = self.recipe, self.model(piece.inputs)
+        sums = self._zeros(out.match)
+        if out.words is not None and "words" in sums:
+            sums["words"] = recipe.word_weight * word_loss(out.words, piece.word_labels)
+        if out.regions is not None and recipe.region_weight:
+            assert piece.region_targets is not None
+            sums["regions"] = recipe.region_weight * divergence(out.regions, piece.region_targets)
+        return out.match, sums
+
+    def _zeros(self, like: Tensor) -> dict[str, Tensor]:
+        return dict.fromkeys([self.objective, *self._besides], like.new_zeros(()))
 
     def validate(self) -> dict[str, float] | None:
         if self._validation is None:
