@@ -100,7 +100,8 @@ def write_dialogs(folder, split, rng):
     texts = [sentence(rng, 1) for _ in range(OPTIONS)]
     content = {"data": {"questions": texts, "answers": texts, "dialogs": dialogs}}
     shutil.copy(write_json(folder / f"visdial_1.0_{split}.json", content), folder / f"{split}.json")
-    path = write_json(folder / f"visdial_1.0_{split}_dense_annotations.json", dense)
+    ending = "sample" if split == "train" else "annotations"
+    path = write_json(folder / f"visdial_1.0_{split}_dense_{ending}.json", dense)
     shutil.copy(path, folder / f"{split}_dense.json")
 
 
