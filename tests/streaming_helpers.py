@@ -28,6 +28,10 @@ class Handler(BaseHTTPRequestHandler):
             server.faults[fault] += 1
             server.watch()
         path = server.root / name
+        if isinstance(fault, str) and fault.startswith("/"):
+            self.send_response(302)
+            self.send_header("Location", fault)
+            return self.end_headers()
         if fault == "stall":
             time.sleep(0.3)
         if fault == "hang":
@@ -42,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body[: len(body) // 2] if fault else body)
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass
@@ -65,14 +71,22 @@ def serve(root, fault=lambda name, count: None):
         server.requests, server.faults, server.credentials = Counter(), Counter(), set()
         server.lock, server.url = threading.Lock(), f"http://127.0.0.1:{server.server_port}"
         server.closing = threading.Event()
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.closing.set()
-            server.shutdown()
-            thread.join()
+        with running(server):
+            try:
+                yield server
+            finally:
+                server.closing.set()
+
+
+@contextmanager
+def running(server):
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+    thread.start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        thread.join()
 
 
 def cached_bytes(cache):

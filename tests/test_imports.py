@@ -20,7 +20,7 @@ LAYERS = [
     "data metrics",
     "ops",
     "_C arrays console extras lazy",
-    "errors stopping",
+    "credentials errors stopping",
 ]
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 

@@ -135,6 +135,7 @@ def test_a_failing_server_changes_no_result_and_secrets_stay_out(root, tiny, tmp
 @pytest.mark.parametrize("resident", ["never", "always"])
 def test_vcr_streams_in_a_few_passes(root, tmp_path, resident):
     settings = {"epochs": 1, "shuffle_window": 1, "resident": resident, "batch_size": 2}
+    settings["patience"] = None  # which would add validations
     local = vcr_helpers.recipe("tabvcr_answer", root / "vcr", out=tmp_path / "a", **settings)
     local = replace(local, max_rows=100, workers=1, cache_gib=room(root / "vcr", 3))
     expected = train("tabvcr_answer", local)
@@ -252,7 +253,26 @@ def test_a_lasting_failure_names_the_shard(root, tiny, tmp_path, fault, message,
             train("visdial_base", settings)
     assert caught.value.__context__ is None and "hunter" not in str(caught.value)
     assert tries <= server.requests[SHARD] <= 2 * tries  # ahead of its reader, then for it
-    assert not (settings.out / "last").exists()
+    assert json.loads((settings.out / "last/training.json").read_text())["step"] == 0
+
+
+def test_a_redirects_signature_arrives_as_it_was_sent(root):
+    query = "credential=a%2Fb%3Ac&signature=%7Ed%2b%3D"
+
+    def redirect(name, _):
+        return f"/{name.removeprefix('moved/')}?{query}" if name.startswith("moved/") else None
+
+    with serve(root, redirect) as server:
+        split = Split(f"{server.url}/moved", "train")
+        assert split.read_json(3) == Split(root, "train").read_json(3)
+    assert {sent for _, sent in server.credentials} == {"", query}
+
+
+@pytest.mark.parametrize("key", ["X-Amz-Signature", "x-goog-signature", "AWSAccessKeyId"])
+def test_a_presigned_address_that_is_denied_is_explained(root, key):
+    with serve(root, lambda *_: 403) as server, pytest.raises(InputError) as caught:
+        Split(f"{server.url}?a=1&{key}=hunter2", "train")
+    assert "valid for one file" in str(caught.value) and "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "stall", 429])
@@ -357,7 +377,7 @@ def test_a_missing_package_names_its_extra(monkeypatch, protocol, extra):
 
 
 @pytest.mark.parametrize("protocol", ["s3", "gs"])
-def test_buckets_through_a_stand_in(root, monkeypatch, protocol):
+def test_a_buckets_passing_failures_and_a_full_disk(root, monkeypatch, protocol):
     failures = [TimeoutError(), None, ConnectionResetError(), None, None, OSError(errno.ENOSPC, "")]
 
     class Bucket(fsspec.AbstractFileSystem):

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from vlfast import stopping
+from vlfast.credentials import HIDDEN, IF_LOCAL, may_hold_credentials
 from vlfast.errors import InputError
 
 LOG_FILE_INTERVAL = 30.0  # seconds between progress lines where a bar cannot be redrawn
 UPDATE_INTERVAL = 0.1  # seconds; an update costs as much as writing a small sample
-WITH_SECRETS = re.compile(r"\w:/.*[@?#]", re.DOTALL)  # an address with a user or a query
 
 _muted = False
 
@@ -112,17 +112,20 @@ def run_command(main: Callable[[], None], local: bool = False) -> None:
         sys.exit(130)
 
 
+def refuse_credentials(value: object, name: str) -> None:
+    """For any setting but the data. Later messages would repeat it, and a run would save it."""
+    if may_hold_credentials(value):
+        raise InputError(f"{name} {HIDDEN} Only --data takes one. {IF_LOCAL}")
+
+
 def _refuse_stray_secrets(arguments: Sequence[str], local: bool) -> None:
     """The parser's messages, and those about paths, would repeat them."""
     for number, (before, argument) in enumerate(itertools.pairwise(["", *arguments]), 1):
-        is_data = argument.startswith("--data=") or (before == "--data" and argument[:1] != "-")
-        if WITH_SECRETS.search(argument) and (local or not is_data):
-            remedy = (
-                "This command reads local files. Copy them to a folder first."
-                if local
-                else "Only --data takes one. Check the spelling of its flag."
-            )
+        value = re.sub(r"^-+[\w.-]+=", "", argument)
+        if local and may_hold_credentials(value):
             raise InputError(
-                f"Argument {number} is an address, and is not shown as it may hold credentials. "
-                + remedy
+                f"Argument {number} {HIDDEN} This command reads local files. {IF_LOCAL}"
             )
+        is_data = argument.startswith("--data=") or (before == "--data" and argument[:1] != "-")
+        if not is_data or "--" in arguments[:number]:  # after which nothing is a flag
+            refuse_credentials(value, f"Argument {number}")

@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 from urllib.parse import SplitResult, quote, urlsplit
 
+from vlfast.credentials import FIELD, QUERY, may_hold_credentials, starts_here
 from vlfast.errors import InputError
 
 EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gcs"}  # that each protocol needs
 CACHE_GIB = 20.0
 NOT_A_FOLDER = re.compile(r"\s*(pipe:|[a-z][\w+.-]*(://|::)|(https?|s3|gs):/)", re.IGNORECASE)
+# The queries of S3's and GCS's presigned addresses, in both of their versions.
+PRESIGNED = re.compile(r"(^|&)(X-(Amz|Goog)-Signature|AWSAccessKeyId|GoogleAccessId)=", re.I)
 
 
 class Address:
@@ -21,6 +24,7 @@ class Address:
         self._parts, self.cache_dir, self.cache_gib = parts, cache_dir, cache_gib
         self.protocol, self.name = parts.scheme, parts.path.rpartition("/")[2]
         self.is_http = EXTRAS[self.protocol] == "http"
+        self.is_presigned = bool(PRESIGNED.search(parts.query))
 
     @property
     def secret_url(self) -> str:
@@ -47,7 +51,12 @@ def locate(
     """No message repeats `data`: the secrets of a malformed address cannot be told apart."""
     if isinstance(data, Address):
         return Address(data._parts, cache_dir, cache_gib)
-    if not NOT_A_FOLDER.match(str(data)):
+    if not NOT_A_FOLDER.match(text := str(data)):
+        if may_hold_credentials(text) or (re.search("[@?#]", text) and not starts_here(text)):
+            raise InputError(
+                "--data is neither a folder nor an address, and is not shown as it may hold "
+                "credentials. An address starts with http://, https://, s3:// or gs://."
+            )
         return Path(data)
     if isinstance(data, Path):
         raise InputError("The data's address is a Path, which drops a slash. Pass it as a str.")
@@ -63,10 +72,11 @@ def locate(
             "/ ? # as %2F %3F %23."
         )
     address = Address(parts._replace(path=parts.path.rstrip("/")), cache_dir, cache_gib)
-    if parts.fragment or (address.is_http and "@" in parts.path + parts.query):
+    shows_query = re.search(f"{FIELD}|{QUERY}", str(address), re.IGNORECASE)
+    if parts.fragment or shows_query or (address.is_http and "@" in parts.path + parts.query):
         raise InputError(
-            "The address in --data is ambiguous. Write # as %23, @ after the host as %40, and "
-            "/ ? in a password as %2F %3F."
+            "The address in --data is ambiguous. Begin a query with ?. Write # as %23, @ after "
+            "the host as %40, and / ? in a password as %2F %3F."
         )
     if not address.is_http and (parts.query or "@" in parts.netloc + parts.path):
         raise InputError(

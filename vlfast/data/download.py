@@ -3,8 +3,10 @@
 import errno
 import functools
 import itertools
+import logging
 import os
 import random
+import re
 import ssl
 import time
 from collections.abc import Callable
@@ -25,6 +27,10 @@ T = TypeVar("T")
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # seconds, at most, before each further try
 SILENT_SECONDS = 60.0  # after which an HTTP connection counts as dropped
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+ANONYMOUS: dict[str, dict[str, Any]] = {"s3": {"anon": True}, "gs": {"token": "anon"}}
+DENIALS = 400, 401, 403  # S3 answers 400 to an expired token
+
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it logs a denial as a traceback
 
 
 class _Damaged(Exception):
@@ -45,9 +51,8 @@ class _SizeLimit(fsspec.Callback):  # type: ignore[misc]
 
 def fetch_json(address: Address) -> bytes | None:
     """None only if the server says that there is no such file."""
-    files = _filesystem(address)
 
-    def attempt() -> bytes | None:
+    def attempt(files: Any) -> bytes | None:
         try:  # not `exists`, which answers False to any failure
             content: bytes = files.cat_file(address.secret_url)
         except FileNotFoundError:
@@ -62,9 +67,7 @@ def fetch_json(address: Address) -> bytes | None:
 
 
 def download(address: Address, sha256: str, size: int | None, path: Path) -> None:
-    files = _filesystem(address)
-
-    def attempt() -> None:
+    def attempt(files: Any) -> None:
         files.get_file(address.secret_url, str(path), callback=_SizeLimit(size))
         if size is not None and (found := path.stat().st_size) != size:
             raise _Damaged(f"it has {found:,} bytes, but its manifest says {size:,}")
@@ -74,9 +77,9 @@ def download(address: Address, sha256: str, size: int | None, path: Path) -> Non
     _retried(address, attempt)
 
 
-def _filesystem(address: Address) -> Any:
+def _filesystem(address: Address, **options: Any) -> Any:
     with needs_extra(EXTRAS[address.protocol], f"Reading {address}"):
-        options = _http_options(SILENT_SECONDS) if address.is_http else {}
+        options = _http_options(SILENT_SECONDS) if address.is_http else options
         return fsspec.filesystem(address.protocol, **options)
 
 
@@ -85,15 +88,24 @@ def _http_options(seconds: float) -> dict[str, Any]:
     from aiohttp import ClientTimeout
 
     timeout = ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
-    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True}}
+    # A signature covers an address's exact bytes, also those of a redirect's.
+    client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+    return {"encoded": True, "client_kwargs": client}
 
 
-def _retried(address: Address, attempt: Callable[[], T]) -> T:
+def _retried(address: Address, attempt: Callable[[Any], T]) -> T:
+    """`attempt` takes a file system. A bucket that denies the user may be open to everyone."""
+    files = _filesystem(address)
     for tries in itertools.count(1):
         try:
-            return attempt()
+            try:
+                return attempt(files)
+            except Exception as error:
+                if address.is_http or not _is_denial(error):
+                    raise
+            return attempt(_filesystem(address, **ANONYMOUS[address.protocol]))
         except Exception as error:  # each protocol's client has classes of its own
-            cause, remedy = _diagnose(error)
+            cause, remedy = _diagnose(error, address)
         if remedy or tries > len(PAUSES):
             break
         pause = PAUSES[tries - 1] * random.uniform(0.5, 1)  # so that nodes do not return together
@@ -105,17 +117,41 @@ def _retried(address: Address, attempt: Callable[[], T]) -> T:
     raise InputError(f"Cannot fetch {address}: {cause}. {remedy}")
 
 
-def _diagnose(error: Exception) -> tuple[str, str | None]:
+def _status(error: Exception) -> int:
+    """The HTTP status, as aiohttp, gcsfs or botocore under s3fs gives it, or 0."""
+    response = getattr(error.__cause__, "response", None)
+    of_s3 = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) else of_s3.get("HTTPStatusCode", 0)
+
+
+def _is_denial(error: Exception) -> bool:
+    return bool(
+        _status(error) in DENIALS
+        or isinstance(error, PermissionError)
+        # botocore's, when it finds no credentials that it can use
+        or re.search("Credential|Token|ProfileNotFound", type(error).__name__)
+        # gcsfs's for 403 and 400, which have no class of their own
+        or str(error).startswith(("Forbidden", "Bad Request", "Bucket is requester pays"))
+    )
+
+
+def _diagnose(error: Exception, address: Address) -> tuple[str, str | None]:
     """The cause, and the remedy if waiting is none. A client's own words may quote secrets."""
     access = "Check the address and its credentials, which a run folder does not keep."
-    status, number = getattr(error, "status", None), getattr(error, "errno", None)
+    if address.is_presigned:
+        access = (
+            "A presigned address is valid for one file, and a data set has many. Give its s3:// or "
+            "gs:// address, with credentials in the environment."
+        )
+    status, number = _status(error), getattr(error, "errno", None)
     if isinstance(error, _Damaged):
         return str(error), None
-    if isinstance(status, int) and status >= 400:
-        return f"HTTP status {status}", None if status >= 500 or status in (408, 429) else access
     if isinstance(error, FileNotFoundError):
         return "there is no such file", "Copy the split to the server again."
-    if isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError":
+    if status >= 400:
+        return f"HTTP status {status}", None if status >= 500 or status in (408, 429) else access
+    if _is_denial(error):
         return "access is denied", access
     if isinstance(error, ssl.SSLCertVerificationError):
         return "the server's certificate is not trusted", "Name its authority in SSL_CERT_FILE."

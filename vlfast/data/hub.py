@@ -6,6 +6,7 @@
 from contextlib import nullcontext
 from pathlib import Path
 
+from vlfast.console import refuse_credentials
 from vlfast.data.files import read_json
 from vlfast.errors import InputError
 
@@ -16,6 +17,7 @@ def model_folder(name: str, files: list[str], remedy: str) -> Path:
     """The folder `name`, or else the cached one with whichever of `files` the hub's model has."""
     if Path(name).is_dir():
         return Path(name)
+    refuse_credentials(name, "The model's name")
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

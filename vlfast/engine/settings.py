@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 
 import tyro
 
+from vlfast.console import refuse_credentials
 from vlfast.data.address import CACHE_GIB, Location, locate
 from vlfast.engine.schedule import PERCENT, Schedule, Shape, updates_in
 from vlfast.errors import InputError, flag
@@ -65,6 +66,9 @@ class Runtime:
     """The most that remote shards take there."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "data":
+                refuse_credentials(value, flag(name))
         require_range(self, 1, math.inf, "gpus", "max_rows", "workers")
         require_range(self, 0, math.inf, "cache_gib")
 

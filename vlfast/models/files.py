@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vlfast.console import refuse_credentials
 from vlfast.data.files import read_json
 from vlfast.data.saving import replacing
 from vlfast.errors import InputError
@@ -25,6 +26,7 @@ def find_checkpoint(path: Path) -> Path:
     if (path / "best").is_dir():
         return path / "best"
     if not path.exists():
+        refuse_credentials(path, "The checkpoint")
         raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
     return path.parent if path.name == WEIGHTS and describe(path.parent) is not None else path
 
