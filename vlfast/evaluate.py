@@ -128,7 +128,8 @@ def _folder(settings: Evaluation, *items: str) -> "EvaluationFolder":
             value = value.parent
         return place(value) if isinstance(value, Path) else str(value)
 
-    values = [getattr(settings, name) for name in DECIDING]
+    # Without the defaults, so that a setting that is added later changes no name.
+    values = [(n, v) for n in DECIDING if (v := getattr(settings, n)) != getattr(Evaluation, n)]
     places = os.path.abspath, lambda path: os.path.relpath(path, settings.out)
     names = (hashlib.sha256(json_bytes([plain(values, place), items])) for place in places)
     return EvaluationFolder(settings.out, [name.hexdigest() for name in names], settings.overwrite)
