@@ -1,11 +1,14 @@
 """The report's page, and the mirror of the logs in TensorBoard."""
 
+import itertools
 import json
 import re
 import shutil
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +17,11 @@ from helpers import read_log, recipe
 from score_files import OPTIONS, made_up, saved
 
 from vlfast import evaluate, report
+from vlfast.analysis import compare, published
 from vlfast.analysis.blocks import Charts, Question
+from vlfast.analysis.bootstrap import chances
 from vlfast.analysis.page import sections
+from vlfast.analysis.saved import load_scores
 from vlfast.analysis.subjects import read_subjects
 from vlfast.analysis.visdial import relevance_steps
 from vlfast.errors import InputError
@@ -131,6 +137,61 @@ def test_models_are_compared_on_the_dialogs_that_they_share(tmp_path):
     assert len(found["By round: 3/run: MRR (%)"].series) == 1
 
 
+def test_a_difference_on_four_dialogs_is_never_coloured(tmp_path):
+    runs = [saved(tmp_path / str(n), made_up(0, 4, skill=n)) for n in (-3, 3)]
+    found = blocks(*runs)
+    assert compare(*runs)["mrr"].low > 0
+    assert {cell.style for cell in found["Paired differences"].rows[0][1:-1]} == {""}
+    assert "under 30 dialogs" in found["VisDial metrics"].note
+
+
+@pytest.mark.parametrize("dialogs", [4, 7, 30])
+def test_equal_models_seldom_differ_significantly(dialogs):
+    pairs = ([made_up(2 * n + side, dialogs) for side in (0, 1)] for n in range(60))
+    rare = np.array([[p < 0.05 for p in chances(*pair).values()] for pair in pairs])
+    assert rare.mean() <= (0.07 if dialogs > 5 else 0)
+
+
+def test_the_permutation_test_is_the_exact_one():
+    one, other = made_up(0, 8), made_up(1, 8, skill=2)
+    gains = (other.values()["mrr"] - one.values()["mrr"]).reshape(8, 3).sum(1)
+    swapped = np.array(list(itertools.product((1, -1), repeat=8))) @ gains
+    exact = (abs(swapped) >= abs(gains.sum()) - 1e-9).mean()
+    assert chances(one, other)["mrr"] == pytest.approx(exact, abs=3 * np.sqrt(exact / 2000))
+
+
+def test_published_figures_stand_only_beside_their_split(tmp_path, monkeypatch):
+    monkeypatch.setattr("score_files.ROUNDS", 10)
+    monkeypatch.setattr("score_files.OPTIONS", 100)
+    held_out = made_up(dialogs=2064)
+    ids = held_out.arrays["image_id"] - 100 + published.VAL_IMAGES[0]
+    val = replace(held_out, arrays=held_out.arrays | {"image_id": ids})
+    val.text["dialogs"].clear()
+    part, built = val.take(np.arange(400)), replace(val, text=val.text | {"built_options": True})
+    assert [*map(published.on_published_split, (val, held_out, part, built))] == [1, 0, 0, 0]
+
+    folders = saved(tmp_path / "val", val), saved(tmp_path / "part", part)
+    both, ranks = blocks(*folders), "Mean rank by the true answer's relevance"
+    assert [row[0].name for row in both["VisDial metrics"].rows] == ["val"]
+    assert [row[0].name for row in both["On other data"].rows] == ["part"]
+    assert both["VisDial metrics"].published and not both[ranks].published
+    assert blocks(folders[0])[ranks].published
+    text = Page(folders[1], out=tmp_path / "page.html").text
+    assert "Published:" not in text and "No published figures are shown" in text
+
+
+@pytest.mark.usefixtures("format_1")
+def test_settings_are_those_that_a_run_was_trained_with():
+    run = Path("runs/visdial_dense")
+    about, config = json.loads((run / "last/config.json").read_text()), run / "config.toml"
+    assert "attention" not in config.read_text() and "bert-base" in config.read_text()
+    config.write_text(config.read_text().replace('data = "', 'data = "user:hunter2@host/'))
+    shown = dict(blocks(run)["As resolved"].rows)
+    assert (shown["attention"], shown["text_encoder"]) == (about["attention"], "that of init")
+    assert f"width {about['model']['hidden_size']}," in shown["text model"]
+    assert shown["data"] == "(not shown)"
+
+
 def test_any_run_has_curves_however_long_and_while_it_writes(tmp_path):
     steps = range(1, 20_001)
     run = write_log(tmp_path / "run", ({"step": n, "loss": n, "seconds": 0.5} for n in steps))
@@ -193,7 +254,7 @@ def test_a_run_keeps_the_scores_of_its_best_checkpoint(shards, tiny, tmp_path):
         assert all(table.rows == alone[name].rows for name, table in examples.items())
 
 
-def test_vcr_runs_give_q_ar_and_examples_with_new_tags(tmp_path):
+def test_vcr_runs_give_q_ar_and_examples_with_new_tags(tmp_path, monkeypatch):
     vcr_helpers.World("train").write(tmp_path)
     world = vcr_helpers.World("val", 30, 1)
     world.write(tmp_path)
@@ -218,7 +279,15 @@ def test_vcr_runs_give_q_ar_and_examples_with_new_tags(tmp_path):
         assert [choice.right for choice in example.choices].index(True) == question.rationale_label
         (chosen,) = (pair for choice in example.choices for pair in choice.chosen_by)
         assert chosen[0].name == "tabvcr_rationale"
-    assert Page(*runs, out=tmp_path / "page.html").tags["mark"] > marked > 0
+    page = Page(*runs, out=tmp_path / "page.html")
+    assert page.tags["mark"] > marked > 0 and "Published:" not in page.text
+
+    monkeypatch.setattr(published, "VAL_QUESTIONS", 30)
+    scores = load_scores(tmp_path / "a")
+    assert not published.on_published_split(scores)
+    scores.arrays["annot_id"] = np.array([f"val-{number}" for number in range(30)])
+    text = Page(saved(tmp_path / "official", scores), out=tmp_path / "page.html").text
+    assert all(figure in text for figure in ("69.89", "2.673", "32.26"))
 
 
 def test_tensorboard_mirrors_the_logs_across_resumes(shards, tiny, tmp_path, monkeypatch):

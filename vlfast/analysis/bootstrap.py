@@ -16,6 +16,7 @@ from vlfast.errors import InputError
 from vlfast.scores import Scores, join
 
 RESAMPLES = 2000
+FEW_IMAGES = 30  # below this, the intervals are clearly too narrow
 
 Runs = Path | str | Scores | Sequence[Path | str | Scores]
 
@@ -42,6 +43,28 @@ def compare(
     Either may be several seeds of one recipe, as in `intervals`.
     """
     return _bootstrap([_loaded(other), _loaded(baseline)], seed, resample_runs)
+
+
+def chances(baseline: Scores, other: Scores, seed: int = 0) -> dict[str, float]:
+    """How often each metric differs as much if the two models swap random images' results.
+
+    Unlike an interval, this p-value holds for any number of images. The items must be joined.
+    """
+    _, owners = np.unique(baseline.arrays["image_id"], return_inverse=True)
+    signs = (
+        np.random.default_rng([seed, 2]).integers(
+            2, size=(RESAMPLES, owners.max() + 1), dtype=np.int8
+        )
+        * 2
+        - 1
+    )
+    before, after, found = baseline.values(), other.values(), {}
+    for name in before.keys() & after.keys():
+        gains = np.bincount(owners, np.nan_to_num(after[name] - before[name]))
+        extreme = np.abs(np.einsum("ri,i", signs, gains)) >= abs(gains.sum()) - 1e-9
+        least = 2.0 ** (1 - np.count_nonzero(gains))  # of swapping none, or all
+        found[name] = min(max((1 + extreme.sum()) / (1 + RESAMPLES), least), 1.0)
+    return found
 
 
 def _loaded(runs: Runs) -> list[Scores]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vlfast.analysis.blocks import Cell, Row, Section, Table, figure, heading, scale
-from vlfast.analysis.bootstrap import RESAMPLES, Interval, compare, intervals
-from vlfast.analysis.published import Paper, Rows
+from vlfast.analysis.bootstrap import FEW_IMAGES, RESAMPLES, Interval, chances, compare, intervals
+from vlfast.analysis.published import Paper, Rows, on_published_split
 from vlfast.analysis.subjects import Subject
 from vlfast.errors import InputError
 from vlfast.metrics import LOWER_IS_BETTER
 from vlfast.scores import Scores, join
+
+SIGNIFICANT = 0.05
 
 
 def comparable(subjects: Sequence[Subject]) -> list[list[tuple[Subject, Scores]]]:
@@ -42,21 +44,26 @@ def metrics(
     groups: list[list[tuple[Subject, Scores]]],
     seed: int,
 ) -> Section:
-    names, rows = paper.metrics, list[Row]()
+    names, on_val, others = paper.metrics, list[Row](), list[Row]()
     head = ["Model", *map(heading, names), paper.units]
     drawn = "dialogs" if paper.units == "Dialogs" else "images"
     notes = [
         f"Below each figure is its 95% interval, from {RESAMPLES:,} bootstrap resamples of the "
         f"{drawn}. It leaves out the variance between seeds. A run is shown at its best "
-        f"checkpoint. Published rows are from {paper.source}, and compare only with that split."
+        "checkpoint."
     ]
     for subject in subjects:
         name, scores = subject.label.name, subject.scores
+        rows = on_val if on_published_split(scores) else others
         if not subject.metrics:
             notes.append(f"{name} was scored without labels, and has no metrics.")
         elif scores:
             found = intervals(scores, seed=seed)
             rows.append([subject.label, *(_cell(found, n) for n in names), f"{size(scores):,}"])
+            if len(np.unique(scores.arrays["image_id"])) < FEW_IMAGES:
+                notes.append(
+                    f"{name} has under {FEW_IMAGES} {drawn}: its intervals are too narrow."
+                )
             if scores.text.get("built_options"):
                 notes.append(f"{name} has options that vlfast built, not the benchmark's.")
         else:
@@ -67,15 +74,25 @@ def metrics(
     pairs = [row for group in groups for row in _pairs(group, names, seed)]
     paired = (
         f"Both models see the same resamples of the {drawn} that they share. A difference is "
-        "coloured, green for better and red for worse, where its interval excludes 0."
+        "coloured, green for better and red for worse, where its interval excludes 0 and a "
+        f"paired permutation test gives p < {SIGNIFICANT}."
     )
     published = [[*row, ""] for row in _published(paper.main, "Published: ")]
-    tables = (
-        Table("", head, rows, "\n".join(notes), published),
-        Table("Paired differences", ["Models", *head[1:]], pairs, paired),
-        Table("More published figures", head[:-1], _published(paper.others), folded=True),
+    notes.append(
+        f"Published rows are from {paper.source}."
+        if on_val
+        else f"No published figures are shown. They are from {paper.source}, and no model here is "
+        "known to have been scored on exactly those."
     )
-    return Section(f"{paper.title} metrics", [t for t in tables if t.rows or t.published])
+    more = _published(paper.others) if on_val else []
+    tables = (
+        Table("", head, on_val or others, "\n".join(notes), published if on_val else ()),
+        Table("On other data", head, others if on_val else []),
+        Table("Paired differences", ["Models", *head[1:]], pairs, paired),
+        Table("More published figures", head[:-1], more, folded=True),
+    )
+    # The first stays even without rows, for its notes.
+    return Section(f"{paper.title} metrics", [tables[0], *(t for t in tables[1:] if t.rows)])
 
 
 def other_metrics(subjects: Sequence[Subject]) -> Iterator[Section]:
@@ -100,18 +117,22 @@ def _pairs(group: list[tuple[Subject, Scores]], names: Sequence[str], seed: int)
         if baseline is not subject.scores:
             baseline, scores = join([baseline, subject.scores], partial=True)
             found = compare(baseline, scores, seed=seed)
+            rare = {name for name, p in chances(baseline, scores, seed).items() if p < SIGNIFICANT}
+            cells = (_cell(found, name, True, name in rare) for name in names)
             label = subject.label._replace(name=f"{subject.label.name} minus {first}")
-            yield [label, *(_cell(found, name, True) for name in names), f"{size(scores):,}"]
+            yield [label, *cells, f"{size(scores):,}"]
 
 
-def _cell(found: dict[str, Interval], name: str, difference: bool = False) -> Cell:
+def _cell(
+    found: dict[str, Interval], name: str, difference: bool = False, rare: bool = False
+) -> Cell:
     if name not in found:
         return Cell("")
     value, low, high = (
         figure(v, scale(name), "+z.2f" if difference else ".2f") for v in found[name]
     )
     style = ""
-    if difference and found[name].low * found[name].high > 0:
+    if rare and found[name].low * found[name].high > 0:
         style = "good" if (found[name].low > 0) != (name in LOWER_IS_BETTER) else "bad"
     return Cell(value, f"{low} to {high}", style)
 

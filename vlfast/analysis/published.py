@@ -5,6 +5,10 @@ VisDial: Murahari et al. 2020, arXiv:1912.02379. VCR: Lin, Jain and Schwing 2019
 
 from typing import NamedTuple
 
+import numpy as np
+
+from vlfast.scores import Scores
+
 Rows = dict[str, tuple[float, ...]]
 
 
@@ -96,3 +100,21 @@ MEAN_TAGS = (2.673, 2.719, 2.566), (4.293, 4.401, 4.013)  # of all, right and wr
 RESPONSES_WITH_NEW_TAGS = (7.10, 10.4), (32.26, 38.93)  # of all and of correct responses
 
 PAPERS = {"visdial": VISDIAL, "vcr": VCR}
+
+VAL_ROUNDS = 20_640, 20_600  # all of VisDial's, and those that --long-dialogs discard leaves
+VAL_IMAGES = 240212, 98879, 69538, 550190, 88394  # of these, more than it leaves out
+VAL_QUESTIONS = 26_534
+
+
+def on_published_split(scores: Scores | None) -> bool:
+    """Whether these are of the whole val split that the paper's figures are for."""
+    if not scores:
+        return False
+    if scores.method == "vcr":
+        return len(scores) == VAL_QUESTIONS and all(n.startswith("val-") for n in scores.ids())
+    return (
+        len(scores) in VAL_ROUNDS
+        and scores.arrays["scores"].shape[1] == 100
+        and not scores.text.get("built_options")
+        and bool(np.isin(VAL_IMAGES, scores.arrays["image_id"]).any())
+    )

@@ -10,6 +10,7 @@ import numpy as np
 
 from vlfast.analysis.blocks import Label
 from vlfast.analysis.saved import OtherMethodError, load_scores, scores_file
+from vlfast.analysis.trained import as_trained
 from vlfast.console import say
 from vlfast.data.files import decode_json, read_json, read_toml
 from vlfast.errors import InputError
@@ -93,7 +94,9 @@ def _read(path: Path, label: Label) -> Subject:
 
 def _settings(folder: Path) -> dict[str, Any]:
     path = folder / "config.toml"
-    return read_toml(path, "Restore the file that the run wrote.") if path.exists() else {}
+    if not path.exists():
+        return {}
+    return as_trained(read_toml(path, "Restore the file that the run wrote."), folder)
 
 
 def _log(path: Path) -> Columns:

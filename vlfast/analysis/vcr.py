@@ -48,12 +48,16 @@ def _tables(models: Models, task: str, place: int) -> Iterator[Table]:
             for key, row in found[0][name].items()
         }
 
+    on_val = published.on_published_split(models[0][1])
     known = {name: pair[place] for name, pair in published.QUESTION_TYPES.items()}
     yield Table(
         "Accuracy (%) by question type",
-        ["First word", "Questions", *labels, "Published"],
-        [[*row, figure(known.get(key))] for key, row in accuracies("question_types").items()],
-        f"Types with under {LEAST_QUESTIONS} questions join “other”. Published is TAB-VCR on val.",
+        ["First word", "Questions", *labels, *["Published: TAB-VCR"] * on_val],
+        [
+            row + [figure(known.get(key))] * on_val
+            for key, row in accuracies("question_types").items()
+        ],
+        f"Types with under {LEAST_QUESTIONS} questions join “other”.",
     )
     yield Table(
         "Accuracy (%) by tag count",
@@ -70,15 +74,17 @@ def _tables(models: Models, task: str, place: int) -> Iterator[Table]:
         "Mean tag count",
         ["Model", "Tags", "All questions", "Answered right", "Answered wrong"],
         means,
-        "The paper does not say which response it counts, or whether new tags count.",
-        [["Published: TAB-VCR", "", *(figure(v, form=".3f") for v in published.MEAN_TAGS[place])]],
+        "The paper does not say which response it counts, or whether new tags count." * on_val,
+        [["Published: TAB-VCR", "", *(figure(v, form=".3f") for v in published.MEAN_TAGS[place])]]
+        * on_val,
     )
     shares = found[0]["responses_with_new_tags"].values()
     yield Table(
         "Responses with a new tag (%)",
         ["Questions", "All responses", "Correct responses"],
         [["These", *(figure(share, 100) for share in shares)]],
-        published=[["Published: val", *map(figure, published.RESPONSES_WITH_NEW_TAGS[place])]],
+        published=[["Published: val", *map(figure, published.RESPONSES_WITH_NEW_TAGS[place])]]
+        * on_val,
     )
 
 

@@ -18,7 +18,7 @@ from vlfast.analysis.blocks import (
     heading,
     scale,
 )
-from vlfast.analysis.published import RANK_BY_RELEVANCE, VISDIAL
+from vlfast.analysis.published import RANK_BY_RELEVANCE, VISDIAL, on_published_split
 from vlfast.analysis.subjects import Columns, Subject
 from vlfast.metrics import option_ranks
 from vlfast.scores import EXAMPLES, Array, sample
@@ -94,11 +94,12 @@ def _by_relevance(models: Models) -> Iterator[Charts | Table]:
     yield Charts("", charts, f"Of {len(items):,} dense rounds. A bucket includes its upper edge.")
     sizes = [f"{count:,}" for count in np.bincount(buckets, minlength=len(BUCKETS))]
     rows: list[Row] = [[label, *map(figure, own)] for label, own in means]
+    known = RANK_BY_RELEVANCE if on_published_split(models[0][1]) else {}
     yield Table(
         "Mean rank by the true answer's relevance",
         ["Model", *BUCKETS],
         [["Rounds", *sizes], *rows],
-        published=[[f"Published: {n}", *map(figure, v)] for n, v in RANK_BY_RELEVANCE.items()],
+        published=[[f"Published: {n}", *map(figure, v)] for n, v in known.items()],
     )
 
 
