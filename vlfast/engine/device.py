@@ -4,6 +4,7 @@ from typing import get_args
 
 import torch
 
+from vlfast.console import say_once
 from vlfast.engine.settings import ScoringPrecision
 from vlfast.errors import InputError
 
@@ -14,6 +15,8 @@ QUANTISED = {"int8": (torch.int8, "cpu")}
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None:
+        if fault := gpu_fault():
+            say_once(f"Running on the CPU. {fault}")
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
@@ -23,10 +26,31 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise InputError(f"The device must be cpu, cuda or cuda:N, not {name}.")
     if device.type == "cpu":
         return torch.device("cpu")
+    require_working_gpus()
     if (device.index or 0) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise InputError(f"There is no device {name}: torch sees {count} GPUs. Use cpu.")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def gpu_fault() -> str | None:
+    """Why torch cannot use the GPUs that it counts, as under a driver that is too old for it."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use this "
+            "machine's GPUs. Update the driver, or install a torch built for the CUDA version that "
+            f"nvidia-smi shows. torch says: {error}"
+        )
+    return None
+
+
+def require_working_gpus() -> None:
+    if fault := gpu_fault():
+        raise InputError(f"{fault}\nTo run on the CPU instead, pass --device cpu.")
 
 
 def compute_dtype(precision: ScoringPrecision, device: torch.device) -> torch.dtype:

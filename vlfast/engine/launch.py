@@ -55,7 +55,7 @@ def _launched() -> bool:
 def _run_rank(runtime: Runtime, work: Callable[[], dict[str, float]]) -> None:
     from vlfast.engine import ranks
 
-    with ranks.joined(runtime.device):
+    with ranks.joined(runtime.device, runtime.timeout_minutes):
         metrics = work()
         if ranks.first():
             print(format_metrics(metrics))

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlfast.console import muted
-from vlfast.engine.device import choose_device
+from vlfast.engine.device import choose_device, require_working_gpus
+from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 
 T = TypeVar("T")
@@ -54,14 +56,19 @@ def first() -> bool:
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[None]:
-    """Joins the other processes that torchrun started, and takes this rank's GPU."""
+def joined(device: str | None, timeout_minutes: float = Runtime.timeout_minutes) -> Iterator[None]:
+    """Joins the other processes that torchrun started, and takes this rank's GPU.
+
+    A rank that waits longer than the time-out for another raises ConnectionError.
+    """
     global _world
-    dist.init_process_group("gloo")
+    timeout = timedelta(minutes=timeout_minutes)
+    with _contact():
+        dist.init_process_group("gloo", timeout=timeout)
     _world = world = _World()
     try:
         with muted(not first()):
-            world.devices = _device_group(device)
+            world.devices = _device_group(device, timeout)
             yield
         total()  # nobody leaves before the first rank has written everything
     except (InputError, OSError) as error:
@@ -138,20 +145,30 @@ def divide(sizes: NDArray[np.integer], ranks: int) -> list[NDArray[np.intp]]:
     return [np.flatnonzero(owners == owner) for owner in range(ranks)]
 
 
-def _device_group(name: str | None) -> Any:
-    if choose_device(name).type == "cpu":
-        return dist.new_group(backend="gloo")
-    if name not in (None, "cuda"):
+def _device_group(name: str | None, timeout: timedelta) -> Any:
+    if name != "cpu":
+        require_working_gpus()
+    if (kind := choose_device(name).type) == "cuda":
+        if name not in (None, "cuda"):
+            raise InputError(
+                f"Each rank takes its own GPU, so --device cannot be {name}. Choose the GPUs with "
+                "CUDA_VISIBLE_DEVICES."
+            )
+        require_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if len(set(kinds := gather(kind))) > 1:
         raise InputError(
-            f"Each rank takes its own GPU, so --device cannot be {name}. Choose the GPUs with "
-            "CUDA_VISIBLE_DEVICES."
+            f"Rank {kinds.index('cuda')} has a GPU, but rank {kinds.index('cpu')} has none. Give "
+            "every node GPUs, or pass --device cpu on all of them."
         )
-    require_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return dist.new_group(backend="nccl")
+    # NCCL would register a captured all-reduce's memory, which expandable segments do not allow.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    with _contact():
+        return dist.new_group(backend="nccl" if kind == "cuda" else "gloo", timeout=timeout)
 
 
 def require_gpus(wanted: int) -> None:
+    require_working_gpus()
     if wanted > (present := torch.cuda.device_count()):
         raise InputError(
             f"{wanted} ranks need a GPU each, but torch sees {present}. Start fewer, or pass "
@@ -180,12 +197,12 @@ def _gather(value: T) -> list[T]:
 
 @contextmanager
 def _contact() -> Iterator[None]:
-    assert _world
     try:
         yield
     except RuntimeError as error:
-        _world.listening = False
+        if _world:
+            _world.listening = False
         raise ConnectionError(
-            f"Rank {rank()} lost contact with another, whose output may say why. Repeat the "
-            f"command. {error}"
+            f"Rank {os.environ.get('RANK')} lost contact with another, whose output may say why. "
+            f"Repeat the command; if the other was only slow, raise --timeout-minutes. {error}"
         ) from None

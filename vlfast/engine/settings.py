@@ -50,6 +50,8 @@ class Runtime:
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
     gpus: int | None = None
     """Runs on this many of the machine's GPUs, through torchrun. With --device cpu, processes."""
+    timeout_minutes: float = 30.0
+    """How long a rank waits for another before it stops, as after a lost node or link."""
     precision: ScoringPrecision = "auto"
     """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU. int8 is for
     scoring on a CPU: it rounds the factors of the largest products, and is otherwise like auto."""
@@ -71,6 +73,7 @@ class Runtime:
                 refuse_credentials(value, flag(name))
         require_range(self, 1, math.inf, "gpus", "max_rows", "workers")
         require_range(self, 0, math.inf, "cache_gib")
+        require_range(self, 0.01, 10_000, "timeout_minutes")
 
     def locate_data(self, data: Location | str | None) -> None:
         """Sets `data` to a path, or to an address that is read through this cache."""
