@@ -16,11 +16,12 @@ find_package(Threads REQUIRED)
 # Files that end in .cu or _cuda.cpp need the CUDA toolkit; the rest build anywhere.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cpp)
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu csrc/*_cuda.cpp)
-list(FILTER host_sources EXCLUDE REGEX "_cuda\\.cpp$")
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/*_simd.cpp)
+list(FILTER host_sources EXCLUDE REGEX "_(cuda|simd)\\.cpp$")
 
 pybind11_add_module(_C NO_EXTRAS ${host_sources})
 target_include_directories(_C PRIVATE csrc)
-target_link_libraries(_C PRIVATE Threads::Threads)
+target_link_libraries(_C PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -fno-math-errno
                                                             -fopenmp-simd>)
 
@@ -30,6 +31,25 @@ if(VLFAST_SANITIZE)
   target_link_options(_C PRIVATE ${sanitizers})
   # ASan alone misses an index past a vector's size but within its capacity.
   target_compile_definitions(_C PRIVATE _GLIBCXX_ASSERTIONS)
+endif()
+
+# Files that end in _simd.cpp are compiled once for each vector width; see csrc/cpu/runtime.h.
+function(add_vector_width lanes)
+  add_library(simd${lanes} OBJECT ${simd_sources})
+  set_target_properties(simd${lanes} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET
+                                                                             hidden)
+  target_include_directories(simd${lanes} PRIVATE csrc)
+  target_compile_definitions(simd${lanes} PRIVATE VLFAST_LANES=${lanes})
+  target_compile_options(simd${lanes} PRIVATE -O2 -Wall -Wextra -fno-math-errno -ffp-contract=fast
+                                              ${sanitizers} ${ARGN})
+  target_link_libraries(_C PRIVATE simd${lanes})
+endfunction()
+
+add_vector_width(4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  add_vector_width(8 -mavx2 -mfma)
+  add_vector_width(16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  target_compile_definitions(_C PRIVATE VLFAST_WITH_AVX)
 endif()
 
 if(VLFAST_CUDA)

@@ -75,3 +75,32 @@ def dense_attention(query, key, value, sees, heads, keep=None, rate=0.0):
     if keep is not None:
         weights = weights * keep / (1 - rate)
     return (weights @ v).transpose(0, 1).flatten(1)
+
+
+EDGES = [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 37, 63, 64, 65, 76, 129]
+ROUNDS = [(70, [6, 1, 1, 5, 15, 16, 17, 2, 9, 6, 3, 7, 4, 8]), (1, [1]), (16, []), (33, [70, 1, 3])]
+TEXT = [context + sum(options) for context, options in ROUNDS]
+REGIONS = [37, 1, 101, 37]
+
+
+def regions_to_contexts():
+    runs = paired(REGIONS, TEXT).runs.copy()
+    runs[:, 3] = runs[:, 2] + [context for context, _ in ROUNDS]
+    return build(runs, None, sum(REGIONS) + 3, sum(TEXT) + 3)
+
+
+# A use is one (plan, merged) for attention, or two for co-attention.
+USES = {
+    "ragged": [(paired(EDGES, EDGES, filler=70), True)],
+    "shared": [(shared(ROUNDS, filler=9), True)],
+    "pruned": [(paired([1, 0, 3, 1], [76, 20, 130, 1], filler=2), False)],
+    "pruned_shared": [(shared([*ROUNDS, (9, [3] * 70)], filler=5, pruned=True), False)],
+    "co_joint": [
+        (paired([76, 17, 3], [37, 1, 65], filler=4), True),
+        (paired([37, 1, 65], [76, 17, 3], filler=4), True),
+    ],
+    "co_shared": [(paired(TEXT, REGIONS, filler=3), True), (regions_to_contexts(), True)],
+    "co_pruned_a": [(paired([1, 20], [37, 5]), False), (paired([37, 5], [76, 30]), True)],
+    "co_pruned_b": [(paired([76, 30], [37, 5]), True), (paired([1, 0], [76, 30]), False)],
+    "co_pruned_both": [(paired([2, 1], [37, 5]), False), (paired([1, 1], [76, 30]), False)],
+}

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from attention_cases import build, dense_attention, paired, random_plan, shared, visibility
+from attention_cases import TEXT, USES, build, paired, random_plan, shared
+from attention_checks import on, seed_of_next_call, three_ways
 from torch.utils.checkpoint import checkpoint
 
 from vlfast.errors import InputError
@@ -15,101 +16,11 @@ from vlfast.ops.dispatch import dropout_seed, kernels
 pytestmark = pytest.mark.usefixtures("nan_buffers")
 
 HEADS = 2
-EDGES = [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 37, 63, 64, 65, 76, 129]
-ROUNDS = [(70, [6, 1, 1, 5, 15, 16, 17, 2, 9, 6, 3, 7, 4, 8]), (1, [1]), (16, []), (33, [70, 1, 3])]
-TEXT = [context + sum(options) for context, options in ROUNDS]
-REGIONS = [37, 1, 101, 37]
-
-
-def regions_to_contexts():
-    runs = paired(REGIONS, TEXT).runs.copy()
-    runs[:, 3] = runs[:, 2] + [context for context, _ in ROUNDS]
-    return build(runs, None, sum(REGIONS) + 3, sum(TEXT) + 3)
-
-
-# A use is one (plan, merged) for attention, or two for co-attention.
-USES = {
-    "ragged": [(paired(EDGES, EDGES, filler=70), True)],
-    "shared": [(shared(ROUNDS, filler=9), True)],
-    "pruned": [(paired([1, 0, 3, 1], [76, 20, 130, 1], filler=2), False)],
-    "pruned_shared": [(shared([*ROUNDS, (9, [3] * 70)], filler=5, pruned=True), False)],
-    "co_joint": [
-        (paired([76, 17, 3], [37, 1, 65], filler=4), True),
-        (paired([37, 1, 65], [76, 17, 3], filler=4), True),
-    ],
-    "co_shared": [(paired(TEXT, REGIONS, filler=3), True), (regions_to_contexts(), True)],
-    "co_pruned_a": [(paired([1, 20], [37, 5]), False), (paired([37, 5], [76, 30]), True)],
-    "co_pruned_b": [(paired([76, 30], [37, 5]), True), (paired([1, 0], [76, 30]), False)],
-    "co_pruned_both": [(paired([2, 1], [37, 5]), False), (paired([1, 1], [76, 30]), False)],
-}
-
-
-def on(device, plan):
-    return dataclasses.replace(plan, work=plan.work.to(device))
-
-
-def seed_of_next_call(device, rate):
-    torch.manual_seed(1)
-    seed = dropout_seed(torch.empty(0, device=device), rate)
-    torch.manual_seed(1)
-    return seed
 
 
 def check(device, use, head_width, rate=0.0, heads=HEADS, spread=1.0):
-    """Compares each stream's output and the gradients of its Q, K and V."""
-    generator = torch.Generator().manual_seed(0)
-    plans = [on(device, plan) for plan, _ in use]
-    sees = [visibility(plan) for plan in plans]
-    seed = seed_of_next_call(device, rate)
-    keep = [
-        dropout_mask(seed, rate, plan, heads, i).cpu() if rate else None
-        for i, plan in enumerate(plans)
-    ]
-
-    def draw(rows, scale=1.0):
-        return (torch.randn(rows, heads * head_width, generator=generator) * scale).bfloat16()
-
-    inputs = [
-        [draw(plan.query_rows, spread), draw(other.key_rows), draw(other.key_rows)]
-        for plan, other in zip(plans, reversed(plans), strict=True)
-    ]
-    out_grads = [draw(plan.query_rows) for plan in plans]
-
-    def results(function, device, dtype):
-        leaves = [[t.to(device, dtype).detach().requires_grad_() for t in s] for s in inputs]
-        outs = function(leaves)
-        grads = [grad.to(device, dtype) for grad in out_grads]
-        grads = torch.autograd.grad(outs, [t for stream in leaves for t in stream], grads)
-        return [t.detach().cpu().double() for t in (*outs, *grads)]
-
-    def dense(streams):
-        return [
-            dense_attention(streams[i][0], *streams[-1 - i][1:], sees[i], heads, keep[i], rate)
-            for i in range(len(streams))
-        ]
-
-    def fused(streams):
-        rows = [
-            torch.cat([q, k, v], 1) if merged else (q, torch.cat([k, v], 1))
-            for (q, k, v), (_, merged) in zip(streams, use, strict=True)
-        ]
-        if len(rows) == 1:
-            return [attention(*rows, *plans, heads, rate)]
-        return co_attention(*rows, *plans, heads, rate)
-
-    # Rows that must come out as zeros, in the order of `results`.
-    unused = [~mask.any(1) for mask in sees]
-    for mine, other in zip(sees, reversed(sees), strict=True):
-        unused += [~mine.any(1), ~other.any(0), ~other.any(0)]
-
-    for actual, plain, exact, zero in zip(
-        results(fused, device, torch.bfloat16),
-        results(dense, "cpu", torch.bfloat16),
-        results(dense, "cpu", torch.float64),
-        unused,
-        strict=True,
-    ):
-        assert not actual[zero].any()
+    results = three_ways(device, torch.bfloat16, use, head_width, rate, heads, spread)
+    for actual, plain, exact in zip(*results, strict=True):
         error, rounding = (actual - exact).abs(), (plain - exact).abs()
         # 1e-5 is float32's rounding, for gradients that bf16 finds to be exactly zero.
         assert error.max() <= 2 * rounding.max() + 1e-5
@@ -224,6 +135,13 @@ def test_dropout_has_its_rate_and_no_correlation(kernel_device, rate):
         assert abs(sample.mean()) < 5 / z.numel() ** 0.5
     for axis in (1, 2):  # no query and no key has a rate of its own
         assert 0.8 < z.sum(axis).square().mean() / 256 < 1.2
+
+
+def test_the_mask_is_the_same_on_a_cpu(kernel_device, monkeypatch):
+    seed, plan = torch.tensor([2**61 + 12345]), paired([40], [70])
+    theirs = dropout_mask(seed.to(kernel_device), 0.3, plan, 3, 1).cpu()
+    monkeypatch.undo()  # the emulator
+    assert torch.equal(dropout_mask(seed, 0.3, plan, 3, 1), theirs)
 
 
 def test_dropout_changes_between_calls_and_a_checkpoint_repeats_it(kernel_device):

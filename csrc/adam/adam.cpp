@@ -2,26 +2,19 @@
 #include <pybind11/stl.h>
 
 #include <cstdint>
-#include <cstring>
 
 #include "adam/update.h"
 #include "common/bindings.h"
 #include "common/parallel.h"
+#include "cpu/runtime.h"
 
 namespace vlfast::adam {
 namespace {
 
-// Rounds to nearest, ties to even.
-VLFAST_INLINE uint16_t to_bf16(float x) {
-  uint32_t bits;
-  std::memcpy(&bits, &x, sizeof bits);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 // The arguments are the addresses of `count` values each; `copy` may be 0.
 void adam_cpu(uintptr_t weights_at, uintptr_t grad_at, uintptr_t mean_at, uintptr_t square_at,
               uintptr_t copy_at, int64_t count, const Coefficients& coefficients, int threads) {
-  parallel_for(count, 1 << 14, threads, [&](int64_t begin, int64_t end) {
+  const auto body = [&](int64_t begin, int64_t end) {
     const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
     float *weights = floats(weights_at), *grad = floats(grad_at);
     float *mean = floats(mean_at), *square = floats(square_at);
@@ -32,14 +25,14 @@ void adam_cpu(uintptr_t weights_at, uintptr_t grad_at, uintptr_t mean_at, uintpt
       grad[i] = 0;
     }
     if (auto* copy = reinterpret_cast<uint16_t*>(copy_at)) {  // the weights are still in cache
-      for (int64_t i = begin; i < end; ++i) copy[i] = to_bf16(weights[i]);
+      for (int64_t i = begin; i < end; ++i) copy[i] = cpu::bf16_bits<uint32_t>(weights[i]);
     }
-  });
+  };
+  cpu::for_pieces(count, 1 << 14, threads,
+                  [&](int64_t begin, int64_t end) { run_vectorised(body, begin, end); });
 }
 
-const Binding binding([](py::module_& module) {
-  module.def("adam_cpu", adam_cpu, py::call_guard<py::gil_scoped_release>());
-});
+const Binding binding([](py::module_& module) { module.def("adam_cpu", adam_cpu, Unlocked()); });
 
 }  // namespace
 }  // namespace vlfast::adam

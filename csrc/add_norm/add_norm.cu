@@ -7,7 +7,7 @@
 
 #include "add_norm/add_norm.cuh"
 #include "add_norm/row.cuh"
-#include "common/dropout.cuh"
+#include "common/dropout.h"
 #include "common/ptx.cuh"
 #include "sums/sums.cuh"
 

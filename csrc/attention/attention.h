@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "attention/work.h"
-#include "common/dropout.cuh"
+#include "common/dropout.h"
 #include "common/launch.cuh"
 
 namespace vlfast::attention {

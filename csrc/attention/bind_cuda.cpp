@@ -2,18 +2,12 @@
 
 #include <cmath>
 
+#include "attention/arguments.h"
 #include "attention/attention.h"
 #include "common/bindings.h"
 
 namespace vlfast::attention {
 namespace {
-
-using Rows = std::pair<Address, uint32_t>;  // the first element, and the stride in bytes
-
-// work, query_tiles, key_tiles, query_rows, Q, K | V, out or its gradient, log_sum
-using Inputs = std::tuple<Address, int, int, int, Rows, Rows, Rows, Address>;
-// the gradients of Q and K | V, then records
-using Gradients = std::tuple<Rows, Rows, Address>;
 
 Matrix matrix(Rows rows) { return {pointer<char>(rows.first), rows.second}; }
 

@@ -39,7 +39,7 @@ __device__ __forceinline__ void for_each_score(Visit visit) {
 
 __device__ __forceinline__ uint32_t dropout_state(const Dropout& dropout, int direction, int head,
                                                   int query) {
-  return dropout.row_state(static_cast<uint64_t>(2 * head + direction) << 32 | query);
+  return dropout.query_state(direction, head, query);
 }
 
 // 16 rows of one head in shared memory. The padding spreads 8 rows over all 32 banks.

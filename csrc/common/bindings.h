@@ -22,6 +22,9 @@ struct Binding {
   }
 };
 
+// For a function that touches no Python object, and so can run without the GIL.
+using Unlocked = py::call_guard<py::gil_scoped_release>;
+
 // A C-contiguous numpy argument; other layouts and types are converted on the way in.
 template <class T>
 using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;

@@ -8,15 +8,11 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/address.h"
+
 namespace vlfast {
 
-using Address = std::uintptr_t;  // of device memory; 0 where a tensor is absent
 using Stream = std::uintptr_t;
-
-template <class T>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 template <class T>
 __host__ __device__ constexpr T ceil_div(T a, T b) {

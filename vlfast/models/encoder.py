@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vlfast.models.config import EncoderConfig
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
 from vlfast.models.layers import Connection, Linear, Norm, SelfLayer
 from vlfast.ops import streams
+from vlfast.ops.dropout import drop
 from vlfast.ops.embed import embed
 
 SEGMENTS = 12  # BERT's two, then the ten that released checkpoints add
@@ -45,7 +45,7 @@ class Stream:
     """One stream's rows on their way through its layers."""
 
     def __init__(self, rows: Tensor, layers: nn.ModuleList, layout: Layout, dropout: float) -> None:
-        self.rows = functional.dropout(rows, dropout)
+        self.rows = drop(rows, dropout)
         self.layers, self.layout, self.dropout = layers, layout, dropout
         self.done = 0
 

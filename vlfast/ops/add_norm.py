@@ -10,7 +10,7 @@ from vlfast.errors import InputError
 from vlfast.ops import dispatch
 from vlfast.ops.gradient_sums import GradientSum
 
-MAX_WIDTH = 1024  # a row and its gradient sums must fit in one warp's registers
+MAX_WIDTH = 1024  # on a GPU, where a row and its gradient sums must fit in a warp's registers
 _MAX_BLOCKS = 512  # of the backward kernel, each with a row of partial sums
 
 
@@ -25,17 +25,18 @@ def add_norm(
 ) -> Tensor:
     """`x`, `residual` [rows, width] and `bias` have the compute dtype, the rest at least float32.
 
-    `x` must be a temporary, such as a matrix product: where no gradient is needed, the plain path
-    overwrites it.
+    `x` must be a temporary, such as a matrix product: where no gradient is needed, it may be
+    overwritten.
     """
     tensors = (x, bias, residual, gain, shift)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if dispatch.use_kernel("add_norm", x, _obstacle(*tensors)):
-        seed = dispatch.dropout_seed(x, dropout)
-        op = torch.ops.vlfast.add_norm.default if dispatch.tracked(needs_grad) else _forward
-        return op(*tensors, eps, dropout, seed, needs_grad)[0]
     overwrite = not (needs_grad or x.requires_grad or x is residual)
-    return add_norm_reference(*tensors, eps, dropout, overwrite)
+    if not dispatch.use_kernel("add_norm", x, _obstacle(*tensors)):
+        return add_norm_reference(*tensors, eps, dropout, overwrite)
+    arguments = *tensors, eps, dropout, dispatch.dropout_seed(x, dropout), needs_grad
+    if dispatch.tracked(needs_grad):
+        return torch.ops.vlfast.add_norm.default(*arguments)[0]
+    return _forward(*arguments, overwrite=overwrite)[0]
 
 
 def add_norm_reference(
@@ -48,19 +49,19 @@ def add_norm_reference(
     dropout: float = 0.0,
     overwrite: bool = False,
 ) -> Tensor:
-    """On bf16 rows torch keeps the statistics in float32, but CUDA wants bf16 gain and shift."""
+    """The statistics, and the sums for the gradients of gain and shift, are at least float32."""
     total = functional.dropout(x.add_(bias) if overwrite else x + bias, dropout).add_(residual)
-    if not x.is_cpu:
-        gain, shift = gain.to(x.dtype), shift.to(x.dtype)
-    return functional.layer_norm(total, gain.shape, gain, shift, eps)
+    if x.is_cpu:  # where torch would sum the gradients of bf16 rows in bf16
+        return functional.layer_norm(total.to(gain.dtype), gain.shape, gain, shift, eps).to(x.dtype)
+    return functional.layer_norm(total, gain.shape, gain.to(x.dtype), shift.to(x.dtype), eps)
 
 
 def _obstacle(x: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor) -> str | None:
-    if not x.dtype == bias.dtype == residual.dtype == torch.bfloat16:
-        return "it needs bfloat16 rows and bias"
+    if obstacle := dispatch.rows_obstacle(x, bias, residual):
+        return obstacle
     if not gain.dtype == shift.dtype == torch.float32:
         return "it needs float32 gain and shift"
-    return width_obstacle(x.shape[-1])
+    return width_obstacle(x.shape[-1]) if dispatch.on_gpu(x) else None
 
 
 def width_obstacle(width: int) -> str | None:
@@ -89,15 +90,22 @@ def _new_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(rows, width), x.new_empty(saved, width), inverse_std
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*arguments: Any, overwrite: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, eps, rate, seed, save = arguments
     _check(*inputs)
     inputs = [dispatch.aligned(tensor) for tensor in inputs]
-    out, *saved = outputs = _new_outputs(*arguments)
+    out, *saved = _new_outputs(*arguments)
+    gpu = dispatch.on_gpu(out)
+    if overwrite and not gpu:  # x is in the cache
+        out = inputs[0]
     addresses = map(dispatch.address, (*inputs, out, *(saved if save else (None, None))))
     settings = (*out.shape, eps, rate, dispatch.address(seed))
-    dispatch.launch("add_norm_forward", out, *addresses, *settings)
-    return outputs
+    if gpu:
+        dispatch.launch("add_norm_forward", out, *addresses, *settings)
+    else:
+        bf16 = out.dtype == torch.bfloat16
+        dispatch.launch_cpu("add_norm_forward_cpu", *addresses, *settings, bf16)
+    return out, saved[0], saved[1]
 
 
 def _new_grads(
@@ -114,11 +122,16 @@ def norm_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     inputs = [dispatch.aligned(tensor) for tensor in inputs]
     grads = _new_grads(*arguments)
     rows, width = inputs[1].shape
-    partials = inputs[3].new_empty(min(rows, _MAX_BLOCKS), 3, width)
-    outputs = grads[1] if rate else None, grads[0], bias_sum, gain_sum, shift_sum, partials
+    outputs = grads[1] if rate else None, grads[0], bias_sum, gain_sum, shift_sum
     addresses = map(dispatch.address, (*inputs, *outputs))
-    settings = (len(partials), rows, width, rate, dispatch.address(seed))
-    dispatch.launch("add_norm_backward", partials, *addresses, *settings)
+    settings = (rows, width, rate, dispatch.address(seed))
+    if dispatch.on_gpu(grads[0]):
+        partials = inputs[3].new_empty(min(rows, _MAX_BLOCKS), 3, width)
+        scratch = partials.data_ptr(), len(partials)
+        dispatch.launch("add_norm_backward", partials, *addresses, *scratch, *settings)
+    else:
+        bf16 = grads[0].dtype == torch.bfloat16
+        dispatch.launch_cpu("add_norm_backward_cpu", *addresses, *settings, bf16)
     return grads
 
 

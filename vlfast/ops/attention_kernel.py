@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vlfast.ops import dispatch
 from vlfast.ops.dispatch import address, aligned, dropout_seed, launch, tracked, use_kernel
 from vlfast.ops.plan import AttentionPlan
 
-HEAD_WIDTHS = (32, 64, 128)
+HEAD_WIDTHS = (32, 64, 128)  # on a GPU; a CPU takes any
 
 Rows = tuple[int, int]  # the first element's address, and the stride in bytes
 
@@ -46,11 +47,9 @@ def applies(streams: Sequence[Stream], heads: int) -> bool:
 
 def serves(like: Tensor, head_width: int) -> bool:
     """Whether the kernel runs on tensors of this one's device and dtype."""
-    obstacle = None
-    if head_width not in HEAD_WIDTHS:
+    obstacle = dispatch.rows_obstacle(like)
+    if not obstacle and dispatch.on_gpu(like) and head_width not in HEAD_WIDTHS:
         obstacle = f"its head widths are {HEAD_WIDTHS}, not {head_width}"
-    if like.dtype != torch.bfloat16:
-        obstacle = f"it takes bfloat16, not {like.dtype}"
     return use_kernel("attention", like, obstacle)
 
 
@@ -77,15 +76,24 @@ def dropout_mask(
     """
     shape = (heads, plan.query_rows, plan.key_rows)
     mask = seed.new_empty(shape, dtype=torch.bool)
-    launch("attention_dropout_mask", seed, address(mask), direction, *shape, address(seed), rate)
+    arguments = address(mask), direction, *shape, address(seed), rate
+    if dispatch.on_gpu(seed):
+        launch("attention_dropout_mask", seed, *arguments)
+    else:
+        dispatch.extension.attention_dropout_mask_cpu(*arguments)
     return mask
 
 
 # From here on, `inputs` is (rows, keys, work) for each stream, and `outputs` is (out, log_sum).
+# On a CPU, log_sum is empty.
 
 
 def _width(rows: Tensor, keys: Tensor | None) -> int:
     return rows.shape[-1] // (3 if keys is None else 1)
+
+
+def _is_bf16(inputs: Sequence[Any]) -> bool:
+    return inputs[0].dtype == torch.bfloat16
 
 
 def _strided(tensor: Tensor) -> Tensor:
@@ -97,7 +105,8 @@ def _strided(tensor: Tensor) -> Tensor:
 
 
 def _rows(tensor: Tensor, column: int = 0) -> Rows:
-    return tensor.data_ptr() + 2 * column, 2 * tensor.stride(0)
+    size = tensor.element_size()
+    return tensor.data_ptr() + size * column, size * tensor.stride(0)
 
 
 def _projections(inputs: Sequence[Any], stream: int) -> tuple[Rows, Rows]:
@@ -129,13 +138,13 @@ def _directions(
 
 def _new_outputs(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, _, heads, _, _ = arguments
-    width = _width(*inputs[:2])
+    width, gpu = _width(*inputs[:2]), dispatch.on_gpu(inputs[0])
     return tuple(
         tensor
         for rows in inputs[::3]
         for tensor in (
             rows.new_empty((rows.shape[0], width)),
-            rows.new_empty((heads, rows.shape[0]), dtype=torch.float32),
+            rows.new_empty((heads, rows.shape[0] if gpu else 0), dtype=torch.float32),
         )
     )
 
@@ -145,7 +154,11 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     inputs = _align_projections(inputs)
     outputs = _new_outputs(*arguments)
     settings = heads, outputs[0].shape[1] // heads, address(seed), rate
-    launch("attention_forward", inputs[0], _directions(inputs, outputs, tiles), *settings)
+    directions = _directions(inputs, outputs, tiles)
+    if dispatch.on_gpu(inputs[0]):
+        launch("attention_forward", inputs[0], directions, *settings)
+    else:
+        dispatch.launch_cpu("attention_cpu", directions, [], *settings, _is_bf16(inputs))
     return outputs
 
 
@@ -174,7 +187,11 @@ def _backward(
     scratch = [log_sum.new_empty((*log_sum.shape, 4)) for log_sum in outputs[1::2]]
     targets = [(*_projections(placed, i), address(records)) for i, records in enumerate(scratch)]
     settings = heads, outputs[0].shape[1] // heads, address(seed), rate
-    launch("attention_backward", inputs[0], _directions(inputs, outputs, tiles), targets, *settings)
+    arguments = _directions(inputs, outputs, tiles), targets, *settings
+    if dispatch.on_gpu(inputs[0]):
+        launch("attention_backward", inputs[0], *arguments)
+    else:
+        dispatch.launch_cpu("attention_cpu", *arguments, _is_bf16(inputs))
     return grads
 
 

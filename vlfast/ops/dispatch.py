@@ -26,7 +26,7 @@ PASSED_ON_GPU = frozenset(
 )
 
 # The ops that have a kernel for the CPU.
-ON_CPU = frozenset({"adam", "ranking"})
+ON_CPU = frozenset({"adam", "add_norm", "attention", "dropout", "embed", "ranking"})
 
 # Globals, not context variables: autograd recomputes activations on threads of its own.
 _mode: Kernels = "auto"
@@ -59,10 +59,11 @@ def on_gpu(tensor: Tensor) -> bool:
 def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
     """Whether `op` runs on its kernel for the tensor's device.
 
-    `obstacle` is the reason, if any, why that kernel cannot take the input.
+    `obstacle` is the reason, if any, why that kernel cannot take the input. On a CPU, float64
+    is for checking other results, and so always takes the definition.
     """
     gpu = on_gpu(tensor)
-    if switched_off(op) or not (gpu or (tensor.is_cpu and op in ON_CPU)):
+    if switched_off(op) or not (gpu or (tensor.is_cpu and op in ON_CPU and tensor.itemsize < 8)):
         return False
     if gpu:
         obstacle = _device_obstacle(tensor.device) or obstacle
@@ -75,6 +76,17 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
     if obstacle:
         say_once(f"{op} uses the slower stock path: {obstacle}.")
     return not obstacle
+
+
+def rows_obstacle(first: Tensor, *others: Tensor) -> str | None:
+    """For `use_kernel`, if this device's kernels do not compute on the tensors' type."""
+    import torch
+
+    types = (torch.bfloat16,) if on_gpu(first) else (torch.bfloat16, torch.float32)
+    if first.dtype in types and all(other.dtype == first.dtype for other in others):
+        return None
+    found = " with ".join(sorted({str(tensor.dtype) for tensor in (first, *others)}))
+    return f"it needs {' or '.join(map(str, types))} rows, not {found}".replace("torch.", "")
 
 
 def launch(kernel: str, tensor: Tensor, *arguments: Any) -> None:

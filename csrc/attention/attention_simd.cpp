@@ -1,0 +1,308 @@
+// Attention on a CPU, with the formulas of forward.cu and backward.cu.
+//
+// One thread takes one head of one run, so every sum has one owner. It copies that head's keys and
+// values to float32, and takes the queries in blocks. A block's scores are held [keys, queries],
+// a query to a lane: softmax, masks and dropout then never mix lanes, and keys need no padding.
+// The backward pass repeats the softmax, so the forward pass saves nothing.
+#include "attention/cpu.h"
+#include "cpu/product.h"
+
+namespace vlfast::attention::host {
+namespace {
+
+using namespace cpu;
+
+// Where queries have own keys, a block meets all of them, so a shorter one wastes less.
+constexpr int kBlock = kLanes == 16 ? 64 : 48, kOwnBlock = kLanes == 16 ? 32 : 24;
+constexpr float kLog2E = 1.4426950409f, kInfinity = __builtin_huge_valf();
+
+VLFAST_INLINE int size(Range range) { return range.end - range.start; }
+
+// Keys that a block meets, which follow one another in the plan, the copies and the scores.
+struct Segment {
+  Range keys;
+  int copied_at, scored_at;
+};
+
+// The scratch memory of one thread, and the work of one head at a time.
+class Head {
+ public:
+  Head(const Problem& problem, bool backward, int most_keys)
+      : problem_(problem),
+        backward_(backward),
+        width_(problem.head_width),
+        // Rows of 64 or 128 floats would share a few of the cache's sets.
+        stride_(whole_vectors(width_) + (width_ % 64 ? 0 : 16)),
+        scale_(1 / __builtin_sqrtf(static_cast<float>(width_))),
+        memory_(int64_t{most_keys} * (2 * stride_ + kBlock) * (1 + backward) +
+                kBlock * stride_ * (3 + 2 * backward)) {
+    float* next = memory_.data;
+    const auto take = [&](int64_t rows, int64_t stride) {
+      next += rows * stride;
+      return Vectors{next - rows * stride, stride};
+    };
+    k_ = take(most_keys, stride_), v_ = take(most_keys, stride_), p_ = take(most_keys, kBlock);
+    q_ = take(kBlock, stride_), result_ = take(kBlock, stride_), q_t_ = take(stride_, kBlock);
+    if (!backward) return;
+    d_k_ = take(most_keys, stride_), d_v_ = take(most_keys, stride_);
+    d_s_ = take(most_keys, kBlock);
+    d_out_ = take(kBlock, stride_), d_out_t_ = take(stride_, kBlock);
+  }
+
+  void run(const Task& task, int head) {
+    task_ = task, head_ = head, io_ = problem_.directions[task.direction];
+    const int common = size(task.common);
+    const Segment all[] = {{task.common, 0, 0}, {task.own, common, common}};
+    for (const Segment& segment : all) {
+      copy_in(io_.k, segment.keys, k_.from_row(segment.copied_at));
+      copy_in(io_.v, segment.keys, v_.from_row(segment.copied_at));
+    }
+    if (backward_) {
+      const int64_t bytes = (common + size(task.own)) * stride_ * sizeof(float);
+      __builtin_memset(d_k_.data, 0, bytes);
+      __builtin_memset(d_v_.data, 0, bytes);
+    }
+
+    const int most = size(task.own) ? kOwnBlock : kBlock;
+    int start = task.queries.start;
+    for (int blocks = (size(task.queries) + most - 1) / most; blocks; --blocks) {
+      const int rest = task.queries.end - start;
+      const int count = blocks == 1 ? rest : whole_vectors((rest + blocks - 1) / blocks);
+      begin_block({start, start + count});
+      backward_ ? backward_block() : forward_block();
+      start += count;
+    }
+
+    if (!backward_) return;
+    for (const Segment& segment : all) {
+      copy_out(d_k_.from_row(segment.copied_at), segment.keys, io_.d_k);
+      copy_out(d_v_.from_row(segment.copied_at), segment.keys, io_.d_v);
+    }
+  }
+
+ private:
+  // Finds the keys that these queries meet, and leaves their scores in p_.
+  void begin_block(Range queries) {
+    queries_ = queries;
+    Range span = {};
+    for (int lane = 0; lane < whole_vectors(size(queries)); ++lane) {
+      const int query = queries.start + lane;
+      const Range own = size(task_.own) && query < queries.end ? io_.own[query] : Range{};
+      own_starts_[lane] = own.start, own_ends_[lane] = own.end;
+      if (size(own)) span = {size(span) ? span.start : own.start, own.end};
+      if (problem_.dropout.active()) {
+        states_[lane] = problem_.dropout.query_state(task_.direction, head_, query);
+      }
+    }
+    const int common = size(task_.common);
+    segments_[0] = {task_.common, 0, 0};
+    segments_[1] = {span, size(span) ? common + span.start - task_.own.start : 0, common};
+    copy_in(io_.q, queries, q_);
+    pair_with_keys(q_, q_t_, k_, p_);
+  }
+
+  void forward_block() {
+    float factors[kBlock];
+    for (int lane = 0; lane < size(queries_); lane += kLanes) {
+      Sum sum;
+      for_weights(lane, [&](float* score, int, Floats weight, Ints kept) {
+        sum.add(weight);
+        store(score, kept ? weight : Floats{});
+      });
+      store(factors + lane, problem_.dropout.scale / sum.by_lane());
+    }
+    sum_over_keys(p_, v_);
+    copy_out(result_, queries_, io_.out, factors);
+  }
+
+  void backward_block() {
+    copy_in(io_.out, queries_, d_out_);
+    pair_with_keys(d_out_, d_out_t_, v_, d_s_);
+    const int keys = segments_[1].scored_at + size(segments_[1].keys);
+    const float keep_scale = problem_.dropout.scale, d_scale = keep_scale * scale_;
+    for (int lane = 0; lane < size(queries_); lane += kLanes) {
+      float *const p = p_.data + lane, *const d_s = d_s_.data + lane;
+      Sum sum, dot;
+      for_weights(lane, [&](float* score, int at, Floats weight, Ints kept) {
+        const Floats d_p = kept ? load(d_s + at) : Floats{};
+        sum.add(weight);
+        dot.add(weight * d_p);
+        store(d_s + at, d_p);
+        store(score, kept ? weight : -weight);  // the sign remembers the mask
+      });
+      const Floats delta = dot.by_lane() / sum.by_lane();
+      const Floats to_p = keep_scale / sum.by_lane(), to_d_s = d_scale / sum.by_lane();
+      for (int at = 0; at < keys * kBlock; at += kBlock) {
+        const Floats weight = load(p + at);
+        store(d_s + at, magnitude(weight) * to_d_s * (load(d_s + at) - delta));
+        store(p + at, larger(Floats{}, weight) * to_p);
+      }
+    }
+    sum_over_keys(d_s_, k_);
+    copy_out(result_, queries_, io_.d_q);
+    sum_over_queries(d_s_, q_, d_k_);
+    sum_over_queries(p_, d_out_, d_v_);
+  }
+
+  // Calls visit(score, its row's offset, exp(score - the largest), whether dropout keeps it) for
+  // each key and the vector of queries from `lane` on. A key that a query does not see has weight
+  // 0.
+  template <class Visit>
+  VLFAST_INLINE void for_weights(int lane, const Visit& visit) const {
+    float* const scores = p_.data + lane;
+    const Segment common = segments_[0], own = segments_[1];
+    Floats top = splat(-kInfinity), other = top;  // two chains, as in Sum
+    for (int at = 0; at < size(common.keys) * kBlock; at += kBlock) {
+      const Floats next = larger(load(scores + at), other);
+      other = top, top = next;
+    }
+    top = larger(top, other);
+    const auto starts = read<Ints>(own_starts_ + lane, Whole{});
+    const auto ends = read<Ints>(own_ends_ + lane, Whole{});
+    float* score = scores + own.scored_at * kBlock;
+    for (int key = own.keys.start; key < own.keys.end; ++key, score += kBlock) {
+      const Floats seen = (starts <= key) & (key < ends) ? load(score) : splat(-kInfinity);
+      store(score, seen);
+      top = larger(seen, top);
+    }
+
+    const float scale = scale_ * kLog2E;
+    const Dropout dropout = problem_.dropout;
+    for (const Segment segment : segments_) {
+      const int first = segment.scored_at * kBlock, last = first + size(segment.keys) * kBlock;
+      const auto weight = [&](int at) { return cpu::exp2((load(scores + at) - top) * scale); };
+      if (!dropout.active()) {
+        for (int at = first; at < last; at += kBlock) visit(scores + at, at, weight(at), ~Ints{});
+        continue;
+      }
+      Bits states = read<Bits>(states_ + lane, Whole{}) + segment.keys.start * Dropout::kColumnStep;
+      for (int at = first; at < last; at += kBlock, states += Dropout::kColumnStep) {
+        visit(scores + at, at, weight(at), dropout.passes(states));
+      }
+    }
+  }
+
+  // With so few queries, a library would take dot products, which round less than one long sum.
+  void product(const Product& factors, int columns) const {
+    size(task_.queries) <= 4 ? multiply_finely(factors, columns) : multiply(factors, columns);
+  }
+
+  // pairs [keys, queries] = keys · rowsᵀ, by way of `turned`.
+  void pair_with_keys(Vectors rows, Vectors turned, Vectors keys, Vectors pairs) const {
+    const int count = size(queries_), width = width_;
+    const int64_t spare = (whole_vectors(count) - count) * rows.stride;
+    __builtin_memset(rows.row(count), 0, spare * sizeof(float));
+    for (int row = 0; row < count; row += kLanes) {
+      for (int column = 0; column < width; column += kLanes) {
+        Floats square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = load(rows.row(row + i) + column);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i)
+          store(turned.data + (column + i) * kBlock + row, square[i]);
+      }
+    }
+    for (const Segment& segment : segments_) {
+      const Scalars left = keys.from_row(segment.copied_at).scalars();
+      product({left, turned, pairs.from_row(segment.scored_at), size(segment.keys), width, false},
+              count);
+    }
+  }
+
+  // result_ = pairsᵀ · keys.
+  void sum_over_keys(Vectors pairs, Vectors keys) const {
+    for (const Segment& segment : segments_) {
+      product({pairs.from_row(segment.scored_at).transposed(), keys.from_row(segment.copied_at),
+               result_, size(queries_), size(segment.keys), segment.scored_at > 0},
+              width_);
+    }
+  }
+
+  // sums += pairs · rows.
+  void sum_over_queries(Vectors pairs, Vectors rows, Vectors sums) const {
+    for (const Segment& segment : segments_) {
+      product({pairs.from_row(segment.scored_at).scalars(), rows, sums.from_row(segment.copied_at),
+               size(segment.keys), size(queries_), true},
+              width_);
+    }
+  }
+
+  template <class T>
+  VLFAST_INLINE T* head_of(Matrix matrix, int row, T) const {
+    return reinterpret_cast<T*>(matrix.data + row * matrix.stride) + head_ * width_;
+  }
+
+  // Pads each row with zeros to whole vectors.
+  void copy_in(Matrix source, Range rows, Vectors target) const {
+    const int width = width_;
+    with_type(problem_.bf16, [&](auto type) {
+      for (int row = rows.start; row < rows.end; ++row) {
+        const auto* from = head_of(source, row, type);
+        float* to = target.row(row - rows.start);
+        for_vectors(width, [&](int i, auto count) { store(to + i, load(from + i, count)); });
+      }
+    });
+  }
+
+  void copy_out(Vectors source, Range rows, Matrix target, const float* factors = nullptr) const {
+    const int width = width_;
+    with_type(problem_.bf16, [&](auto type) {
+      for (int row = rows.start; row < rows.end; ++row) {
+        const float* from = source.row(row - rows.start);
+        const float factor = factors ? factors[row - rows.start] : 1;
+        auto* to = head_of(target, row, type);
+        for_vectors(width,
+                    [&](int i, auto count) { store(to + i, load(from + i) * factor, count); });
+      }
+    });
+  }
+
+  const Problem& problem_;
+  const bool backward_;
+  const int width_;
+  const int64_t stride_;
+  const float scale_;
+  const Buffer memory_;
+
+  // Of the head.
+  Task task_;
+  int head_;
+  Direction io_;
+  Vectors k_, v_, d_k_, d_v_;  // [the common keys and then the own ones, width]
+
+  // Of the block.
+  Range queries_;
+  Segment segments_[2];
+  int32_t own_starts_[kBlock], own_ends_[kBlock];
+  uint32_t states_[kBlock];
+  Vectors q_, d_out_, result_;  // [queries, width]
+  Vectors q_t_, d_out_t_;       // [width, queries]
+  Vectors p_, d_s_;             // [keys, queries]
+};
+
+}  // namespace
+
+template <int>
+void run(const Problem& problem, bool backward) {
+  const int heads = problem.heads;
+  const int64_t count = int64_t{problem.task_count} * heads;
+  // Neighbouring heads share cache lines and pages, so a piece is a whole run if there are many.
+  const int64_t share = 1 + count / (8 * problem.threads);
+  for_pieces(count, share < heads ? share : heads, problem.threads,
+             [&](int64_t begin, int64_t end) {
+               int most_keys = 0;
+               for (int64_t i = begin / heads; i * heads < end; ++i) {
+                 const int keys = size(problem.tasks[i].common) + size(problem.tasks[i].own);
+                 if (keys > most_keys) most_keys = keys;
+               }
+               Head head(problem, backward, most_keys);
+               for (int64_t i = begin; i < end; ++i) {
+                 head.run(problem.tasks[i / heads], static_cast<int>(i % heads));
+               }
+             });
+}
+
+template void run<kLanes>(const Problem&, bool);
+
+}  // namespace vlfast::attention::host
