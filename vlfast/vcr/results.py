@@ -185,4 +185,5 @@ def _leaderboard(ids: list[str], answers: Array, rationales: Array) -> bytes:
     rows = softmax(np.concatenate([answers[:, None], rationales], 1)).reshape(len(ids), -1).tolist()
     groups = ["answer", *(f"rationale_conditioned_on_a{a}" for a in range(CHOICES))]
     head = ["annot_id", *(f"{group}_{i}" for group in groups for i in range(CHOICES))]
-    return csv_bytes([head, *([name, *row] for name, row in zip(ids, rows, strict=True))])
+    lines: list[list[Any]] = [[name, *row] for name, row in zip(ids, rows, strict=True)]
+    return csv_bytes([head, *lines])

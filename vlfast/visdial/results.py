@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -38,6 +39,9 @@ IDS = "image_id", "dialog_number", "round_id"  # the second only where dialogs s
 RANKS, SWEEP = "ranks.json", "sweep.json"
 # Finer at the ends: a small share of a confident model already reorders a diffuse one's options.
 SWEEP_WEIGHTS = (0.0, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)), 0.95, 0.98, 0.99, 1.0)
+
+# Kept between a run's validations, since reading every dialog takes a good share of one's time.
+_described: WeakKeyDictionary[Split, tuple[Array, "RoundScores"]] = WeakKeyDictionary()
 
 
 class RoundScores(Scores):
@@ -87,6 +91,13 @@ class RoundScores(Scores):
 
     @classmethod
     def of_split(cls, scores: Array, split: Split, items: Array) -> Self:
+        if split not in _described or not np.array_equal(_described[split][0], items):
+            _described[split] = items, cls._read(scores, split, items)
+        _, earlier = _described[split]
+        return cls(earlier.arrays | {"scores": scores}, earlier.text)
+
+    @classmethod
+    def _read(cls, scores: Array, split: Split, items: Array) -> Self:
         split.hold(*SMALL_MEMBERS)
         table = {name: column[items] for name, column in split.items["rounds"].items()}
         samples = table["sample"]
@@ -198,7 +209,8 @@ def _token_hashes(split: Split, table: dict[str, Array], options: int) -> NDArra
     for number, first in zip(table["sample"].tolist(), table["first_option"].tolist(), strict=True):
         tokens, offsets = text(number)
         bounds = offsets[first : first + options + 1]
-        hashes.append(zlib.crc32(tokens[bounds[0] : bounds[-1]], zlib.crc32(bounds - bounds[0])))
+        parts = bounds - bounds[0], tokens[bounds[0] : bounds[-1]]
+        hashes.append(zlib.crc32(b"".join(part.tobytes() for part in parts)))
     return np.array(hashes, np.uint32)
 
 
