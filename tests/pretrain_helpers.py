@@ -23,11 +23,11 @@ def image_id(address):
     return zlib.crc32(address.encode())
 
 
-def write_features(path, image_ids, classes=True, source="test", most=6):
+def write_features(path, image_ids, classes=True, source="test", least=1, most=6):
     lines = []
     for one in dict.fromkeys(image_ids):
         rng = np.random.default_rng(one)
-        count = int(rng.integers(1, most + 1))
+        count = int(rng.integers(least, most + 1))
         corners = np.sort(rng.uniform(0, 99, (count, 2, 2)), axis=1)
         arrays = [corners.reshape(count, 4), rng.normal(size=(count, 8))]
         arrays += [rng.dirichlet(np.ones(5), count)] * classes
@@ -73,10 +73,11 @@ def write_json(path, content):
     return path
 
 
-def write_vqa(folder, split="train", records=None, answers=ANSWERS, **options):
+def write_vqa(folder, split="train", records=None, answers=ANSWERS, features=None, **options):
     records = records or vqa_records()
     both = write_json(folder / f"{split}.json", {"questions": records, "annotations": records})
-    regions = write_features(folder / f"{split}_features.tsv", [r["image_id"] for r in records])
+    images = [record["image_id"] for record in records]
+    regions = write_features(folder / f"{split}_features.tsv", images, **features or {})
     listed = answers and write_json(folder / "answers.json", answers)
     annotations = [both] * (split != "test")
     shard_vqa([both], folder, split, TOKENIZER, regions, annotations, listed, **options)

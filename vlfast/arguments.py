@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 import tyro
 
 from vlfast.data.address import Address
+from vlfast.data.files import read_toml
 from vlfast.engine import experiment
 from vlfast.engine.run_config import EarlierTry, as_meant, from_toml, plain
 from vlfast.engine.settings import REMOTE_WINDOW, Training
@@ -104,12 +104,8 @@ def _named_recipe(name: object) -> tuple[str, Training]:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise InputError(f"{path}: {error}. It must be TOML, saved as UTF-8.") from None
     settings: dict[str, Any] = {}
-    for key, value in values.items():
+    for key, value in read_toml(path).items():
         if (name := key.replace("-", "_")) in settings:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         if isinstance(value, str) and any(character < " " for character in value):

@@ -149,7 +149,8 @@ def _evaluation(path: Path, ranks: Path, dialogs: Path, dense: Path, seed: int) 
     path.mkdir()
     ranked = RoundScores.of_ranks(ranks, dialogs, dense)
     logits = np.random.default_rng(seed).standard_normal((len(ranked), 100), np.float32)
-    replace(ranked, arrays=ranked.arrays | {"scores": logits}, only_ranks=False).write(path)
+    scores = replace(ranked, arrays=ranked.arrays | {"scores": logits}, only_ranks=False)
+    scores.save(path / "scores.npz")
 
 
 def _evaluations(folder: Folder) -> list[Path]:

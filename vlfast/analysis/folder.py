@@ -95,7 +95,7 @@ class EvaluationFolder:
     def _record(self) -> Record | None:
         try:
             return msgspec.json.decode((self.path / RECORD).read_bytes(), type=Record)
-        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, RecursionError):
             return None
 
     def _write_record(self, *versions: Files) -> None:

@@ -6,12 +6,12 @@ The first release wrote such folders, and a copy that leaves out hidden files ma
 import io
 import json
 import re
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from vlfast.analysis.saved import OtherMethodError, load_scores, parse_scores
+from vlfast.data.numpy_files import DAMAGE, read_npz
 from vlfast.errors import InputError
 from vlfast.scores import ANSWERS, METRICS, SCORES, Files, Scores, join
 from vlfast.visdial.results import SWEEP, parse_sweep
@@ -63,13 +63,13 @@ def _repeats(earlier: Scores, content: bytes) -> bool:
 def _of_vqa(present: Files, new: Files) -> set[str]:
     """None, unless the same questions have nearly all the same answers."""
     try:
-        old, now = (np.load(io.BytesIO(files[SCORES])) for files in (present, new))
+        old, now = (read_npz(io.BytesIO(files[SCORES]), SCORES) for files in (present, new))
         if not np.array_equal(old["question_id"], now["question_id"]):
             return set()
         kept = old["answer"] == now["answer"]
         entries = (json.loads(files.get(ANSWERS, new[ANSWERS])) for files in (present, new))
         same = np.array([first == second for first, second in zip(*entries, strict=True)])
-    except (KeyError, TypeError, ValueError, zipfile.BadZipFile):
+    except (*DAMAGE, KeyError, TypeError):
         return set()
     if kept.mean() < 1 - PRECISION or not same[kept].all():
         return set()

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import ssl
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ import msgspec
 from vlfast.console import say
 from vlfast.data.address import EXTRAS, Address
 from vlfast.data.files import file_sha256
+from vlfast.data.limits import ALLOWANCE
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -40,13 +42,13 @@ class _Damaged(Exception):
 class _SizeLimit(fsspec.Callback):  # type: ignore[misc]
     """Keeps a download within the room that the cache has reserved for it."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, why: str = "that its manifest says") -> None:
         super().__init__()
-        self.limit = limit
+        self.limit, self._why = limit, why
 
     def call(self, *_: object, **__: object) -> None:
         if self.limit is not None and max(self.value, self.size or 0) > self.limit:
-            raise _Damaged(f"it has more than the {self.limit:,} bytes that its manifest says")
+            raise _Damaged(f"it has more than the {self.limit:,} bytes {self._why}")
 
 
 def fetch_json(address: Address) -> bytes | None:
@@ -54,16 +56,27 @@ def fetch_json(address: Address) -> bytes | None:
 
     def attempt(files: Any) -> bytes | None:
         try:  # not `exists`, which answers False to any failure
-            content: bytes = files.cat_file(address.secret_url)
+            content = _content(files, address)
         except FileNotFoundError:
             return None
         try:  # without a Content-Length, nothing else shows that a body was cut
             msgspec.json.decode(content.decode("utf-8-sig"))
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise _Damaged("it is not complete JSON") from None
+        except RecursionError:  # which its reader will explain
+            pass
         return content
 
     return _retried(address, attempt)
+
+
+def _content(files: Any, address: Address) -> bytes:
+    if not address.is_http:
+        return bytes(files.cat_file(address.secret_url))
+    with tempfile.NamedTemporaryFile() as file:  # the client unpacks gzip, to any size
+        limit = _SizeLimit(ALLOWANCE, "that a manifest may take")
+        files.get_file(address.secret_url, file.name, callback=limit)
+        return file.read()
 
 
 def download(address: Address, sha256: str, size: int | None, path: Path) -> None:

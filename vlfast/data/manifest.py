@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from vlfast.data.files import decode_json
 from vlfast.data.limits import require_size
 from vlfast.data.sources import source_identity
-from vlfast.data.tar import BLOCK
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 2  # 1 has no checksums of pages, and none of the manifest itself
@@ -112,8 +111,6 @@ class Manifest:
                 f"{where} counts {manifest.samples:,} samples, but its shards do not. "
                 + DELETE_FIRST
             )
-        if any(shard.samples * BLOCK > shard.size for shard in manifest.shards):
-            raise InputError(f"{where} counts more samples than a shard can hold. {DELETE_FIRST}")
         for name, member in manifest.members.items():
             require_size(f"In {where}, a row of {name}", member.row_shape, 1)
         details = _Details(manifest.details)

@@ -53,7 +53,9 @@ class Split:
             index = _checked_index(self.folder, self.manifest)
         with index:
             arrays = map_index(index)
-        if self.manifest.format_version == 1:  # whose manifest has no checksum of its own
+        # Format 1's manifest has no checksum of its own, and none may overstate the samples.
+        counted = len(arrays.get("spans/json", ())) == self.manifest.samples
+        if self.manifest.format_version == 1 or not counted:
             for problem in index_problems(arrays, self.manifest):
                 raise InputError(
                     f"{self.folder / MANIFEST} is damaged: the index {problem}. {DELETE_FIRST}"

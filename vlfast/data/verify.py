@@ -1,15 +1,15 @@
 """Checks every byte of a data set against its manifests."""
 
 from collections.abc import Iterator
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from vlfast.console import progress
 from vlfast.data.checksums import Checksums
 from vlfast.data.files import file_sha256, listing
-from vlfast.data.index import CHECKSUMS, index_problems
+from vlfast.data.index import CHECKSUMS, index_problems, map_index
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
 from vlfast.data.partial import Partial
 from vlfast.data.shard_files import WRONG_SHA256, size_problem
@@ -84,7 +84,8 @@ def _split_problems(folder: Path) -> Iterator[str]:
     elif file_sha256(path) != manifest.index_sha256:
         yield f"{path} {WRONG_SHA256}"
     else:
-        index = safetensors.numpy.load_file(path)
+        with FileIO(path) as file:
+            index = map_index(file)
         yield from (f"{path} {problem}." for problem in index_problems(index, manifest))
     with progress(f"Verifying {folder.name}", len(manifest.shards), "shards") as advance:
         for number, shard in enumerate(manifest.shards):

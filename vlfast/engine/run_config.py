@@ -1,6 +1,5 @@
 """A run's config.toml, and how a resumed run keeps the settings in it."""
 
-import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, get_args
 import msgspec
 import tomli_w
 
+from vlfast.data.files import read_toml
 from vlfast.engine import experiment
 from vlfast.engine.checkpoints import Checkpoints, Saved
 from vlfast.engine.settings import EARLIER, Training
@@ -63,8 +63,8 @@ class EarlierTry:
     def read(cls, folder: Path) -> "EarlierTry":
         path = folder / CONFIG
         try:
-            config = tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-        except (ValueError, RecursionError):
+            config = read_toml(path) if path.exists() else {}
+        except InputError:
             config = {}
         if "format_version" not in config:
             return cls(folder, {}, None)

@@ -182,13 +182,24 @@ class RunFolder:
             self._board.log((r for r in self._records(name) if r["step"] >= first), name)
 
     def _records(self, name: str) -> Iterator[dict[str, Any]]:
-        return map(json.loads, (self.path / name).read_text().splitlines())
+        return (self._record(name, line) for line in (self.path / name).read_text().splitlines())
+
+    def _record(self, name: str, line: str) -> dict[str, Any]:
+        try:  # json, since a line may hold NaN
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
+            raise InputError(f"{self.path / name} has a damaged line, {line[:40]!r}. Remove it.")
+        return record
 
     def _trim(self, name: str, step: int) -> None:
         path = self.path / name
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         whole = (line for line in lines if line.endswith("\n"))
-        write_text(path, "".join(line for line in whole if json.loads(line)["step"] <= step))
+        write_text(
+            path, "".join(line for line in whole if self._record(name, line)["step"] <= step)
+        )
 
     def _require_ours(self) -> None:
         """Refuses a folder in which this run would replace a user's files, or another's results."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vlfast.arrays import Indices
 from vlfast.console import say
+from vlfast.data.overlap import report_shared_images
 from vlfast.data.reader import Split
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
@@ -138,7 +139,8 @@ class Splits(NamedTuple):
 
         train = checked(recipe.train_split)
         if recipe.val_split != Training.val_split or Split.exists(data, recipe.val_split):
-            return cls(train, checked(recipe.val_split))
+            report_shared_images(train, val := checked(recipe.val_split))
+            return cls(train, val)
         say(f"{data} has no val split: nothing is validated, and best/ follows last/.")
         return cls(train, None)
 

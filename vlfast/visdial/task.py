@@ -50,7 +50,7 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         start = load_resumed(recipe, resume) if resume else _start(recipe, split)
         require_match(start, split)
         self.inputs = InputSettings.of(start.inputs)
-        self.reader = RoundReader(split, self.inputs, start.config, start.tokenizer)
+        self.reader = RoundReader.of(split, start)
         self.items = _training_items(recipe, self.reader)
         self.item_shards = split.sample_shards[self.reader.table["sample"][self.items]]
         self.shard_source = split
@@ -59,7 +59,7 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         if val:
             require_match(start, val)
             val.hold(*SMALL_MEMBERS)
-            reader = RoundReader(val, self.inputs, start.config, start.tokenizer)
+            reader = RoundReader.of(val, start)
             self._validation = reader, _validation_items(recipe, reader)
 
         region_rate = recipe.region_mask_rate if start.config.two_stream else 0.0

@@ -20,8 +20,8 @@ class RegionFlags:
     features: tuple[Path, ...] = ()
     """Bottom-up TSV files, LMDB folders, H5 files, or folders of .npy or .npz files."""
     feature_source: str | None = None
-    """A name for the detector that made --features. Bottom-up TSV files and the LMDBs made from
-    them imply visual-genome; other formats need a name."""
+    """A name for the detector that made --features. Bottom-up's own TSV files, 2,048 wide, and
+    the LMDBs made from them imply visual-genome; other files need a name."""
     images: tuple[Path, ...] = ()
     """Folders of images, named by id, to extract regions from in place of --features."""
     detector: str = DEFAULT_DETECTOR
