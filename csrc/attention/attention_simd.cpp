@@ -35,7 +35,8 @@ class Head {
         stride_(whole_vectors(width_) + (width_ % 64 ? 0 : 16)),
         scale_(1 / __builtin_sqrtf(static_cast<float>(width_))),
         memory_(int64_t{most_keys} * (2 * stride_ + kBlock) * (1 + backward) +
-                kBlock * stride_ * (3 + 2 * backward)) {
+                kBlock * stride_ * (3 + 2 * backward)),
+        lookahead_(width_ * (problem.bf16 ? 2 : 4)) {
     float* next = memory_.data;
     const auto take = [&](int64_t rows, int64_t stride) {
       next += rows * stride;
@@ -49,7 +50,8 @@ class Head {
     d_out_ = take(kBlock, stride_), d_out_t_ = take(stride_, kBlock);
   }
 
-  void run(const Task& task, int head) {
+  // `next` is the task whose head number `next_head` will follow, if any.
+  void run(const Task& task, int head, const Task* next, int next_head) {
     task_ = task, head_ = head, io_ = problem_.directions[task.direction];
     const int common = size(task.common);
     const Segment all[] = {{task.common, 0, 0}, {task.own, common, common}};
@@ -68,6 +70,7 @@ class Head {
     for (int blocks = (size(task.queries) + most - 1) / most; blocks; --blocks) {
       const int rest = task.queries.end - start;
       const int count = blocks == 1 ? rest : whole_vectors((rest + blocks - 1) / blocks);
+      look_ahead({start, start + count}, next, next_head);
       begin_block({start, start + count});
       backward_ ? backward_block() : forward_block();
       start += count;
@@ -81,6 +84,31 @@ class Head {
   }
 
  private:
+  // What this block will write and the next will read. The last blocks also fetch the next head.
+  void look_ahead(Range block, const Task* next, int next_head) {
+    const int bytes = width_ * (problem_.bf16 ? 2 : 4);
+    const auto fetch = [&](Matrix matrix, Range rows, int head) {
+      const char* first = matrix.data + rows.start * matrix.stride + head * bytes;
+      lookahead_.add(first, matrix.stride, size(rows));
+    };
+    const auto fetch_queries = [&](const Direction& io, Range rows, int head) {
+      if (size(rows) > size(block)) rows.end = rows.start + size(block);
+      fetch(io.q, rows, head);
+      if (backward_) fetch(io.out, rows, head);
+    };
+    lookahead_.clear();
+    fetch(backward_ ? io_.d_q : io_.out, block, head_);
+    if (block.end < task_.queries.end) {
+      fetch_queries(io_, {block.end, task_.queries.end}, head_);
+      if (task_.queries.end - block.end > kBlock) return;
+    }
+    if (backward_) fetch(io_.d_k, task_.common, head_), fetch(io_.d_v, task_.common, head_);
+    if (!next) return;
+    const Direction& io = problem_.directions[next->direction];
+    fetch(io.k, next->common, next_head), fetch(io.v, next->common, next_head);
+    fetch_queries(io, next->queries, next_head);
+  }
+
   // Finds the keys that these queries meet, and leaves their scores in p_.
   void begin_block(Range queries) {
     queries_ = queries;
@@ -183,12 +211,12 @@ class Head {
   }
 
   // With so few queries, a library would take dot products, which round less than one long sum.
-  void product(const Product& factors, int columns) const {
-    size(task_.queries) <= 4 ? multiply_finely(factors, columns) : multiply(factors, columns);
+  void product(const Product& factors, int columns) {
+    (size(task_.queries) <= 4 ? multiply_finely : multiply)(factors, columns, lookahead_);
   }
 
   // pairs [keys, queries] = keys · rowsᵀ, by way of `turned`.
-  void pair_with_keys(Vectors rows, Vectors turned, Vectors keys, Vectors pairs) const {
+  void pair_with_keys(Vectors rows, Vectors turned, Vectors keys, Vectors pairs) {
     const int count = size(queries_), width = width_;
     const int64_t spare = (whole_vectors(count) - count) * rows.stride;
     __builtin_memset(rows.row(count), 0, spare * sizeof(float));
@@ -211,7 +239,7 @@ class Head {
   }
 
   // result_ = pairsᵀ · keys.
-  void sum_over_keys(Vectors pairs, Vectors keys) const {
+  void sum_over_keys(Vectors pairs, Vectors keys) {
     for (const Segment& segment : segments_) {
       product({pairs.from_row(segment.scored_at).transposed(), keys.from_row(segment.copied_at),
                result_, size(queries_), size(segment.keys), segment.scored_at > 0},
@@ -220,7 +248,7 @@ class Head {
   }
 
   // sums += pairs · rows.
-  void sum_over_queries(Vectors pairs, Vectors rows, Vectors sums) const {
+  void sum_over_queries(Vectors pairs, Vectors rows, Vectors sums) {
     for (const Segment& segment : segments_) {
       product({pairs.from_row(segment.scored_at).scalars(), rows, sums.from_row(segment.copied_at),
                size(segment.keys), size(queries_), true},
@@ -264,6 +292,7 @@ class Head {
   const int64_t stride_;
   const float scale_;
   const Buffer memory_;
+  Lookahead lookahead_;
 
   // Of the head.
   Task task_;
@@ -298,7 +327,9 @@ void run(const Problem& problem, bool backward) {
                }
                Head head(problem, backward, most_keys);
                for (int64_t i = begin; i < end; ++i) {
-                 head.run(problem.tasks[i / heads], static_cast<int>(i % heads));
+                 const Task* next = i + 1 < end ? problem.tasks + (i + 1) / heads : nullptr;
+                 head.run(problem.tasks[i / heads], static_cast<int>(i % heads), next,
+                          static_cast<int>((i + 1) % heads));
                }
              });
 }

@@ -23,6 +23,46 @@ struct Vectors {
   VLFAST_INLINE Scalars transposed() const { return {data, 1, stride}; }
 };
 
+// Fetches the rows that the next products will need, a few between tiles. They are too short and
+// too far apart for the processor to foresee, and fetching them all at once would stall it.
+class Lookahead {
+ public:
+  VLFAST_INLINE explicit Lookahead(int row_bytes) : row_bytes_(row_bytes) {}
+
+  VLFAST_INLINE void clear() { next_ = count_ = credit_ = 0; }
+  // At most kMostParts times after `clear`.
+  VLFAST_INLINE void add(const char* row, int64_t stride, int rows) {
+    if (rows) queue_[count_++] = {row, stride, rows};
+  }
+
+  // Follows so many multiplications of vectors.
+  VLFAST_INLINE void advance(int work) {
+    if (next_ == count_) return;
+    for (credit_ += work * kBytesPerWork; credit_ > 0 && next_ < count_; credit_ -= row_bytes_) {
+      Rows& rows = queue_[next_];
+      for (int at = 0; at < row_bytes_; at += 64) __builtin_prefetch(rows.next + at);
+      if (--rows.count) {
+        rows.next += rows.stride;
+      } else {
+        ++next_;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBytesPerWork = kLanes / 4;  // a cache line every 16 cycles with AVX2
+  static constexpr int kMostParts = 12;
+  struct Rows {
+    const char* next;
+    int64_t stride;
+    int count;
+  };
+
+  const int row_bytes_;
+  Rows queue_[kMostParts];
+  int next_ = 0, count_ = 0, credit_ = 0;
+};
+
 // A tile of the result stays in registers, beside one row of the right matrix and one scalar.
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kTileVectors = 4, kTileSums = 24;
@@ -74,39 +114,40 @@ struct Product {
 // Covers the product's rows with tiles of kRows rows, and then of fewer. A tile of very few rows
 // would wait on its own sums, so the last ones share the remainder evenly.
 template <int kVectors, int kRows = tile_rows(kVectors)>
-void panel(Product p) {
+void panel(Product p, Lookahead& lookahead) {
   for (int tiles = (p.rows + kRows - 1) / kRows; p.rows > tiles * (kRows - 1); --tiles) {
+    lookahead.advance(kRows * kVectors * p.depth);
     tile<kRows, kVectors>(p.left, p.right, p.out, p.depth, p.add);
     p.left.data += kRows * p.left.row_step;
     p.out = p.out.from_row(kRows);
     p.rows -= kRows;
   }
   if constexpr (kRows > 1) {
-    if (p.rows) panel<kVectors, kRows - 1>(p);
+    if (p.rows) panel<kVectors, kRows - 1>(p, lookahead);
   }
 }
 
 // Each element is summed in the order of the depth, so its bits depend on no other size.
-void multiply(Product p, int columns) {
+void multiply(Product p, int columns, Lookahead& lookahead) {
   if (!p.rows || !p.depth) return;
   int vectors = whole_vectors(columns) / kLanes;
   for (int panels = (vectors + kTileVectors - 1) / kTileVectors; panels; --panels) {
     const int count = (vectors + panels - 1) / panels;
-    if (count == 1) panel<1>(p);
-    if (count == 2) panel<2>(p);
-    if (count == 3) panel<3>(p);
-    if (count == 4) panel<kTileVectors>(p);
+    if (count == 1) panel<1>(p, lookahead);
+    if (count == 2) panel<2>(p, lookahead);
+    if (count == 3) panel<3>(p, lookahead);
+    if (count == 4) panel<kTileVectors>(p, lookahead);
     p.right.data += count * kLanes, p.out.data += count * kLanes;
     vectors -= count;
   }
 }
 
 // Sums the depth in short stretches, which is slower but rounds less.
-void multiply_finely(Product p, int columns) {
+void multiply_finely(Product p, int columns, Lookahead& lookahead) {
   constexpr int kStretch = 8;
   for (int rest = p.depth; rest > 0; rest -= kStretch, p.add = true) {
     p.depth = rest < kStretch ? rest : kStretch;
-    multiply(p, columns);
+    multiply(p, columns, lookahead);
     p.left.data += p.depth * p.left.column_step;
     p.right = p.right.from_row(p.depth);
   }

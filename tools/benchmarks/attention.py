@@ -125,7 +125,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         works = {label: problem.peer_work(peer, backward) for label, peer in peers.items()}
         times = bench.race_ops(works | {"ours": problem.our_work(backward)})
         best = min(peers, key=times.__getitem__)
-        target = 2.0 if use == "shared_text" or len(plans) == 2 else 1.0
+        target = 1.0 if bench.on_gpu and use != "shared_text" and len(plans) == 1 else 2.0
         yield Row(
             name + ("_backward" if backward else ""),
             bench.device.type,
@@ -133,9 +133,8 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             times["ours"],
             best,
             times[best],
-            target_ratio=target if bench.on_gpu else None,
+            target_ratio=target,
             sizes={"rows": sum(plan.query_rows for plan in plans), "width": width, "heads": heads},
-            note=bench.op_note,
         )
 
 
