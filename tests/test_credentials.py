@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from vlfast import recipes
 from vlfast.console import run_command
@@ -104,6 +105,17 @@ def test_a_slip_of_one_character_shows_nothing():
 def test_no_flag_repeats_it(command, fails_unshown):
     for text in random.Random(command).sample(MISTYPED, 4):
         fails_unshown(*(word.format(text) for word in command.split()))
+
+
+@pytest.mark.parametrize(
+    "key", ["data", "init", "out", "text_encoder", "recipe", "seed", "int", "cache-dir", None]
+)
+def test_no_key_of_a_config_repeats_it(key, fails_unshown):
+    whole = [f"https://{rest}" for rest in RESTS[:2]] * (key != "data")
+    for text in whole + random.Random(key or 0).sample(MISTYPED, 3):
+        for values in [{key: text}, {key: [text]}, {"table": {key: text}}] if key else [{text: 1}]:
+            Path("run.toml").write_text(tomli_w.dumps({"recipe": "visdial_base"} | values))
+            fails_unshown("train", "--config", "run.toml")
 
 
 def test_nor_does_python():

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import tyro
 
+from vlfast.console import refuse_credentials
 from vlfast.data.address import Address
 from vlfast.data.files import read_toml
 from vlfast.engine import experiment
@@ -106,6 +107,9 @@ def _named_recipe(name: object) -> tuple[str, Training]:
 def _read_toml(path: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in read_toml(path).items():
+        refuse_credentials(key, f"{path}: a key")
+        if key != "data":
+            refuse_credentials(value, f"{path}: {key}")
         if (name := key.replace("-", "_")) in settings:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         if isinstance(value, str) and any(character < " " for character in value):
