@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import read_log
 
 from vlfast.arguments import parse_recipe
 from vlfast.data.tokenizer import Tokenizer
@@ -30,7 +31,12 @@ def demo(tmp_path_factory):
 def test_it_learns_from_near_chance(demo, tmp_path):
     arguments = ["--recipe", "visdial_base", "--max-steps", "0", "--out", str(tmp_path)]
     assert train(*parse_recipe(arguments))["ndcg"] < 0.2
-    assert json.loads((demo / "metrics.json").read_text())["ndcg"] > 0.8
+    assert read_log(demo, "validation.jsonl")[0]["ndcg"] > 0.6
+
+
+def test_dense_finetuning_raises_ndcg(demo):
+    start, end = (record["ndcg"] for record in read_log(demo, "validation.jsonl"))
+    assert json.loads((demo / "metrics.json").read_text())["ndcg"] == end > start + 0.05
 
 
 @pytest.mark.parametrize(("shuffled", "most"), [("regions", 0.4), ("history", 0.7)])

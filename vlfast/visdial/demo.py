@@ -1,8 +1,10 @@
 """The demo's world: questions that take the regions and the history together to answer.
 
 An image holds an animal and a vehicle. Round 1 picks one of the two, and round 2 asks what kind
-it is. Guessing gives an NDCG of 0.1, the history alone 0.2, and the regions alone 0.5. For
-the inconsistency loss, a long dialog repeats the two rounds, so that its answers must agree.
+it is. Guessing names the right kind a tenth of the time, the history alone a fifth, and the
+regions alone half. The true answer has any of ten endings, but the dense annotations rate those
+that hedge lower, which only dense finetuning can learn. For the inconsistency loss, a long dialog
+repeats the two rounds, so that its answers must agree.
 """
 
 import json
@@ -27,6 +29,7 @@ from vlfast.models.demo import (
 from vlfast.visdial.sharding import shard_visdial
 
 DIALOGS = {"train": 1000, "val": 100}
+HEDGES, HEDGED_RELEVANCE = ["maybe", "perhaps", "likely", "ok", "then"], 0.2
 REPEATS = 4  # of the two rounds, in a long dialog
 
 
@@ -58,7 +61,8 @@ def write_world(folder: Path, split: str, long: bool = False) -> tuple[Path, Pat
                 {"question": 1, "answer": true, "answer_options": options.tolist()},
             ]
         dialogs.append({"image_id": image_id, "caption": CAPTION, "dialog": rounds})
-        relevance = (1.0 * right).tolist()
+        hedged = np.isin(np.take(ENDINGS, options % len(ENDINGS)), HEDGES)
+        relevance = (right * np.where(hedged, HEDGED_RELEVANCE, 1.0)).tolist()
         dense.append({"image_id": image_id, "round_id": len(rounds), "relevance": relevance})
         lines.append(feature_line(image_id, objects, rng))
 

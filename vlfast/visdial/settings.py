@@ -140,10 +140,14 @@ class VisDialRecipe(EncoderRecipe):
         steps, batch_size, lr = {
             "nsp": (600, 32, 1e-3),
             "softmax": (300, 8, 1e-3),
-            "dense": (40, 4, 3e-5),
+            "dense": (40, 4, 3e-4),
         }[self.objective]
+        dense = self.objective == "dense"
         return replace(
             self,
+            # The released target is so flat that this few updates would only blur the ranking.
+            dense_target="normalised" if dense else self.dense_target,
+            dense_score="difference" if dense else self.dense_score,
             steps=steps,
             epochs=None,
             validate_every=steps,
