@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,18 +21,18 @@ from vlfast.errors import InputError
 from vlfast.train import train
 from vlfast.visdial.task import VisDialTask
 
-KILLS = 20
-
 
 def settings(shards, tiny, out, steps=12):
     changes = {"lr": 1e-2, "warmup": 2, "validate_every": 3, "save_minutes": 0, "val_dialogs": 2}
     return recipe("visdial_base", shards, tiny, out=out, steps=steps, **changes)
 
 
-def train_until(run, moment):
+def train_until(run, moment, links):
     """Dies by SIGKILL at the given line that the engine executes in a save, or outside one."""
     torch.set_num_threads(1)
     in_save, remaining = moment
+    if not links:
+        patch.object(Path, "symlink_to", side_effect=PermissionError).start()
 
     def trace(frame, event, _):
         nonlocal remaining
@@ -48,10 +50,11 @@ def train_until(run, moment):
     train("visdial_base", run)
 
 
-def test_kill_9_at_any_moment_changes_no_bit(shards, tiny, tmp_path):
+@pytest.mark.parametrize(("links", "kills"), [(True, 16), (False, 8)])
+def test_kill_9_at_any_moment_changes_no_bit(shards, tiny, tmp_path, links, kills):
     def launch(out, moment=(False, 0)):
         process = CONTEXT.Process(
-            target=train_until, args=(settings(shards, tiny, out, 60), moment)
+            target=train_until, args=(settings(shards, tiny, out, 3 * kills), moment, links)
         )
         process.start()
         process.join()
@@ -59,12 +62,12 @@ def test_kill_9_at_any_moment_changes_no_bit(shards, tiny, tmp_path):
 
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     rng, steps = random.Random(0), set()
-    for kill in range(KILLS):
-        moment = (True, rng.randint(1, 300)) if kill % 2 else (False, rng.randint(1, 8000))
+    for kill in range(kills):
+        moment = (True, rng.randint(1, 1200)) if kill % 2 else (False, rng.randint(1, 8000))
         assert launch(parts, moment) == -signal.SIGKILL
         if (parts / "last").exists():
             steps.add(json.loads((parts / "last/training.json").read_text())["step"])
-    assert len(steps) > KILLS // 3  # the kills were spread over the run
+    assert len(steps) > kills // 3  # the kills were spread over the run
     assert launch(parts) == launch(whole) == 0
 
     for file in "last/model.safetensors", "last/optimizer.safetensors", "best/model.safetensors":

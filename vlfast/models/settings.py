@@ -26,7 +26,7 @@ class EncoderRecipe(Training):
         return ("text_encoder",) if self.init and not released else ()
 
     def inherited(self, task: Any) -> dict[str, Any]:
-        model = task._description
+        model = task.description
         values = model.inputs | {"images": model.config.two_stream}
         unset = (name for name in values if getattr(self, name, False) is None)
         return {name: values[name] for name in unset if values[name] is not None}

@@ -43,7 +43,7 @@ class EncoderTask(Generic[R]):
         masked = getattr(recipe, "token_mask_rate", 0.0)
         self.max_rows = recipe.max_rows or row_budget(self.model, self._dtype, True, masked)
         experiment = Experiment.of(recipe)
-        self._description = replace(start, weights={}, change=None, experiment=experiment)
+        self.description = replace(start, weights={}, change=None, experiment=experiment)
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()
@@ -52,7 +52,7 @@ class EncoderTask(Generic[R]):
         return self._groups[name]
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self._description, weights, folder)
+        save_checkpoint(self.description, weights, folder)
 
     def _rate(self, name: str) -> float:
         """A parameter's peak rate."""
