@@ -1,6 +1,8 @@
 """Runs a command on its ranks. `--gpus N` is a shorthand for torchrun on one node."""
 
+import ctypes
 import os
+import platform
 import socket
 import sys
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 from vlfast.console import format_metrics
 from vlfast.engine.settings import Runtime
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 LOOPBACK = "127.0.0.1"
 
 
@@ -24,7 +27,13 @@ def run_on_ranks(module: str, runtime: Runtime, work: Callable[[], dict[str, flo
 
 
 def tune_allocator() -> None:
-    """Lets passes of many sizes share a GPU's memory. Call it before torch first uses the GPU."""
+    """Lets passes of many sizes share memory. Call it before torch first uses the GPU."""
+    if platform.libc_ver()[0] == "glibc":
+        # It would hand each pass's activations back to the system, to be faulted in again.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        for size in 32 << 20, 128 << 20:  # older versions refuse the second
+            mallopt(M_MMAP_THRESHOLD, size)
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 

@@ -7,12 +7,15 @@ from vlfast.models.inputs import Layout, RegionInputs
 from vlfast.ops import streams
 from vlfast.ops.add_norm import add_norm
 from vlfast.ops.attention import Projection, attention, co_attention
-from vlfast.ops.linear import linear, precise_linear
+from vlfast.ops.linear import head_linear, linear, precise_linear
 
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """Left empty: nearly every weight is loaded, and `Model.load` draws the rest."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return head_linear(input, self.weight, self.bias)
 
 
 class Pooler(Linear):

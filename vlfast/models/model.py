@@ -14,6 +14,7 @@ from vlfast.models.inputs import Inputs, RegionInputs
 from vlfast.models.layers import Block, Linear, Norm, Pooler
 from vlfast.ops import attention_kernel
 from vlfast.ops.dispatch import use_kernel
+from vlfast.ops.linear import head_linear
 
 INITIAL_DEVIATION = 0.02
 ANSWER_DROPOUT = 0.5  # inside the answer head, whenever the rest has any
@@ -46,9 +47,10 @@ class WordHead(nn.Module):
         self.bias = nn.Parameter(torch.empty(config.vocab_size))
 
     def forward(self, rows: Tensor, words: Tensor) -> Tensor:
-        table = words.to(rows.dtype)
-        if rows.is_cuda:  # whose fast matrix products need a multiple of 8 words
-            table = functional.pad(table, (0, 0, 0, -len(words) % 8))
+        if not rows.is_cuda:
+            return self.bias + head_linear(self.transform(rows), words)
+        # A GPU's fast matrix products need a multiple of 8 words.
+        table = functional.pad(words.to(rows.dtype), (0, 0, 0, -len(words) % 8))
         return self.bias + functional.linear(self.transform(rows), table)[:, : len(words)]
 
 

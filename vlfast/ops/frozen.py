@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vlfast.ops import dispatch
+from vlfast.ops import dispatch, int8_cpu, products
 from vlfast.ops.quantised import Product, quantised_product
 
 
@@ -46,4 +46,11 @@ def product(weight: Tensor, part: slice) -> Product | None:
 
 
 def _prepare(weight: Tensor, format: torch.dtype | None) -> Product | None:
-    return quantised_product(weight, format) if format else None
+    on_cpu = not dispatch.on_gpu(weight) and weight.dtype in products.DTYPES
+    if format is None:
+        packs = on_cpu and dispatch.use_kernel("linear", weight)
+        return products.packed_product(weight) if packs else None
+    fused = on_cpu and format == torch.int8
+    if fused and dispatch.use_kernel("linear", weight, int8_cpu.obstacle(weight)):
+        return int8_cpu.int8_product(weight)
+    return quantised_product(weight, format)

@@ -25,6 +25,10 @@ def summing_into(lookup: Lookup) -> Iterator[None]:
         _lookup = before
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
+
+
 class GradientSum:
     """Where a backward pass adds to a parameter's gradient: the optimiser's sum, or zeros."""
 

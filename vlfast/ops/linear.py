@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.ops import dispatch, frozen
-from vlfast.ops.gradient_sums import GradientSum
+from vlfast.ops import dispatch, frozen, products
+from vlfast.ops.bias_gelu import bias_backward, bias_gelu
+from vlfast.ops.gradient_sums import GradientSum, needs_grad
 
 ALL = slice(None)
 _MAX_PARTS = 256  # of the bias kernel's rows, each with a row of partial sums
@@ -21,21 +22,31 @@ def linear(
     `part` selects outputs. The second result is `x` again, for `add_norm` to take as its residual:
     the fused backward pass then adds the product's gradient to the residual's, in place.
 
-    When scoring, the fused path runs GELU in cuBLASLt's epilogue. That is the tanh approximation,
-    up to 4.8e-4 from the erf form. bf16 rounds a value of 0.25 by as much, but finer types would
-    show the difference, so they keep the plain path.
+    When scoring, a GPU runs GELU in cuBLASLt's epilogue. That is the tanh approximation, up to
+    4.8e-4 from the erf form. bf16 rounds a value of 0.25 by as much, but finer types would show the
+    difference, so they keep the plain path.
     """
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if not needs_grad and (product := frozen.product(weight, part)):
+    training = needs_grad(x, weight, bias)
+    if not training and (product := frozen.product(weight, part)):
         return product(x, None if bias is None else _cut(bias, part), gelu), x
-    if (needs_grad or gelu) and dispatch.use_kernel("linear", x, _obstacle(x, weight, bias, gelu)):
-        if needs_grad:
-            return _Linear.apply(x, weight, bias, gelu, part)
-        if bias is not None and not (bias.requires_grad and torch.is_grad_enabled()):
-            return torch._addmm_activation(
-                _cut(bias, part), x, _cut(weight, part).T, use_gelu=True
-            ), x
-    return linear_reference(x, weight, bias, gelu, part), x
+    if not _use_kernel(x, weight, bias, gelu, training):
+        return linear_reference(x, weight, bias, gelu, part), x
+    if training:
+        return _Linear.apply(x, weight, bias, gelu, part)
+    if not dispatch.on_gpu(x):
+        return _on_cpu(x, weight, bias, gelu, part, in_place=True)[0], x
+    assert bias is not None
+    return torch._addmm_activation(_cut(bias, part), x, _cut(weight, part).T, use_gelu=True), x
+
+
+def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` outside the blocks, with the weight cast to the dtype of `x`.
+
+    A CPU takes `linear`'s kernel for it. A GPU has nothing to gain.
+    """
+    if x.dim() == 2 and not dispatch.on_gpu(x) and _use_kernel(x, weight, bias, False, True):
+        return linear(x, weight, bias)[0]
+    return functional.linear(x, weight.to(x.dtype), bias)
 
 
 def linear_reference(
@@ -71,6 +82,24 @@ def _cut(parameter: Tensor, part: slice) -> Tensor:
     return parameter if part is ALL else parameter[part]
 
 
+def _use_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, training: bool) -> bool:
+    if not dispatch.on_gpu(x):
+        return x.dtype in products.DTYPES and dispatch.use_kernel("linear", x)
+    wanted = training or gelu
+    return wanted and dispatch.use_kernel("linear", x, _obstacle(x, weight, bias, gelu))
+
+
+def _on_cpu(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, part: slice, in_place: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The result and, with GELU, the product before its bias."""
+    matrix, bias = _cut(weight, part).to(x.dtype), None if bias is None else _cut(bias, part)
+    if not gelu:
+        return products.product(x, matrix, bias), None
+    hidden = products.product(x, matrix)
+    return bias_gelu(hidden, bias, hidden if in_place else torch.empty_like(hidden)), hidden
+
+
 def _obstacle(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> str | None:
     if x.dtype != torch.bfloat16:
         return "it needs bfloat16 rows"
@@ -84,11 +113,15 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, part: slice
     ) -> tuple[Tensor, Tensor]:
-        out = linear_reference(x, weight, bias, False, part)
-        ctx.save_for_backward(x, out if gelu else None)
+        if dispatch.on_gpu(x):
+            out = linear_reference(x, weight, bias, False, part)
+            out, hidden = (functional.gelu(out), out) if gelu else (out, None)
+        else:
+            out, hidden = _on_cpu(x, weight, bias, gelu, part, in_place=False)
+        ctx.save_for_backward(x, hidden)
         ctx.weight, ctx.bias, ctx.part = weight, bias, part
         ctx.set_materialize_grads(False)
-        return functional.gelu(out) if gelu else out, x
+        return out, x
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -100,13 +133,24 @@ class _Linear(torch.autograd.Function):
         grad = dispatch.aligned(grad)
         weight_sum = GradientSum(weight) if weight.requires_grad else None
         bias_sum = None if ctx.bias is None else GradientSum(ctx.bias)
-        if bias_sum:
-            grad = _bias_backward(grad, hidden, _cut(bias_sum.total, part))
-        if weight_sum:
-            add_product(_cut(weight_sum.total, part), grad.T, x)
-        if ctx.needs_input_grad[0]:
-            matrix = _cut(weight, part)
-            x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
+        bias_total = bias_sum and _cut(bias_sum.total, part)
+        if dispatch.on_gpu(x):
+            if bias_total is not None:
+                grad = _bias_backward(grad, hidden, bias_total)
+            if weight_sum:
+                add_product(_cut(weight_sum.total, part), grad.T, x)
+            if ctx.needs_input_grad[0]:
+                matrix = _cut(weight, part)
+                x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
+        else:
+            if bias_sum or hidden is not None:
+                bias = None if hidden is None or ctx.bias is None else _cut(ctx.bias, part)
+                grad = bias_backward(grad, hidden, bias_total, bias)
+            if weight_sum:
+                products.add_weight_gradient(_cut(weight_sum.total, part), grad, x)
+            if ctx.needs_input_grad[0]:
+                residual = None if x_grad is None else x_grad.contiguous()
+                x_grad = products.add_product(residual, grad, _cut(weight, part).to(x.dtype).T)
         sums = (total.for_autograd() if total else None for total in (weight_sum, bias_sum))
         return x_grad, *sums, None, None
 
