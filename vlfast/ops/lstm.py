@@ -1,4 +1,4 @@
-"""One bidirectional LSTM layer over ragged sequences: stepwise, or through cuDNN on a GPU.
+"""One bidirectional LSTM layer over ragged sequences: stepwise, fused on a CPU, or through cuDNN.
 
 Rows lie step by step, the longest sequence first, as in torch's `PackedSequence`. To give batches
 the same shapes, a step may end in filler rows, which follow their sequence's last word. One more
@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlfast.arrays import Indices
-from vlfast.ops import dispatch
+from vlfast.ops import dispatch, products
+from vlfast.ops.lstm_cpu import lstm_cpu
 
 SHUT = -1e4  # a gate's input whose sigmoid is 0 in every precision
 MARK_WIDTH = 8  # of the input that marks filler; keeps rows aligned for tensor cores
@@ -112,8 +113,11 @@ def lstm(
         shut = weights[0][0].new_zeros(gates, MARK_WIDTH)
         shut[:hidden, 0].fill_(SHUT)
         weights = [[torch.cat([first, shut], 1), *rest] for first, *rest in weights]
-    run = _lstm_cudnn if dispatch.use_kernel("lstm", weights[0][0]) else lstm_reference
-    return run(inputs, packing.steps, weights)
+    first = weights[0][0]
+    gpu = dispatch.on_gpu(first)
+    if (gpu or first.dtype in products.DTYPES) and dispatch.use_kernel("lstm", first):
+        return (_lstm_cudnn if gpu else lstm_cpu)(inputs, packing.steps, weights)
+    return lstm_reference(inputs, packing.steps, weights)
 
 
 def lstm_reference(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vlfast.engine.loader import to_device
 from vlfast.engine.task import MixedPrecision
 from vlfast.errors import InputError
+from vlfast.ops.linear import head_linear
 from vlfast.ops.lstm import Columns, Packing, lstm
 from vlfast.vcr.cnn.config import CLASS_WIDTH, CLASSES, CnnConfig
 from vlfast.vcr.model_inputs import Inputs, checked_tags, checked_vectors
@@ -54,6 +55,11 @@ class Config:
         return 1 if self.head == "tabvcr" and self.shared_encoder else 2
 
 
+class Downsample(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return head_linear(input, self.weight, self.bias)
+
+
 class Recurrence(nn.Module):
     """Variational dropout, then a bidirectional LSTM."""
 
@@ -89,7 +95,7 @@ class Model(MixedPrecision):
         super().__init__()
         self.config, self.object_dropout = config, object_dropout
         self.downsample = (
-            nn.Linear(config.input_width, config.object_width) if config.downsample else None
+            Downsample(config.input_width, config.object_width) if config.downsample else None
         )
         sizes = config.embedding_width + config.row_width, config.hidden, dropout
         self.encoder = Recurrence(*sizes)
