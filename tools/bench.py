@@ -67,6 +67,9 @@ def _run(bench: "Bench", names: list[str]) -> tuple[list[Row], list[str]]:
 
     for number, name in enumerate(names, 1):
         say(f"[{number}/{len(names)}, {time.monotonic() - start:.0f} s] {name}")
+        if bench.on_gpu and name.startswith("cpu"):
+            say("Skipped: it needs --device cpu.")
+            continue
         bench.reset()
         found = []
         try:

@@ -26,6 +26,8 @@ VCR_TARGETS = {  # questions/s, with the shards resident
     "vcr_score_rationale": 60_000,
 }
 ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared")
+CPU_SCORED = ("minilm", "minilm_long", "bert", "bert_short")
+CPU_TRAINED = ("minilm", "minilm_joint", "minilm_dense", "bert", "two_stream")
 # The fast paths that are switched off in turn, under the workload that leans on them most.
 PATHS = {
     "train_base": (
@@ -54,6 +56,9 @@ CASES = {
     "evaluate": "evaluate",
     "text_joint": "text",
     "text_shared": "text",
+    **{f"cpu_score_{kind}": "cpu_scoring" for kind in CPU_SCORED},
+    **{f"cpu_train_{kind}": "cpu_training" for kind in CPU_TRAINED},
+    "cpu_cores": "cpu_training",
     "vcr_embed": "vcr_embed",
     **{f"attention_{use}": "attention" for use in ATTENTION_USES},
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
@@ -64,7 +69,7 @@ CASES = {
     "capped_train_dense_joint": "paths",
     **{f"paths_{name}": "paths" for name in PATHS},
 }
-HOST_ONLY = ("reader", "tsv", "tags", "batches", "text")  # prefixes that --check-gpu leaves out
+HOST_ONLY = ("reader", "tsv", "tags", "batches", "text", "cpu")  # --check-gpu leaves these out
 
 
 def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:

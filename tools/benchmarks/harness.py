@@ -42,13 +42,12 @@ class Bench:
         self.device = choose_device(options.device)
         self.dtype = compute_dtype(options.precision, self.device)
         self.on_gpu = self.device.type == "cuda"
+        self.compiles = self.on_gpu  # the peers; on a CPU, only cases that are worth the wait do
         self.size = SIZES[options.size or ("full" if self.on_gpu else "small")]
         if options.compile_in:
             self.size = for_compiling(self.size)
         if self.on_gpu:
             torch.cuda.set_device(self.device)
-            # A block is compiled again for each stream, kind of mask and alignment of its length.
-            torch._dynamo.config.recompile_limit = 64
         elif options.memory_gb:
             raise InputError("--memory-gb caps a GPU's memory. Leave it out on a CPU.")
         self.generated = Generated(scratch, self.size)
@@ -112,8 +111,10 @@ class Bench:
 
     def compiled(self, function: F, dynamic: bool = False) -> F:
         """With `fullgraph`, a peer that cannot compile is an error and not a slow peer."""
-        if not self.on_gpu:
+        if not self.compiles:
             return function
+        # A block is compiled again for each stream, kind of mask and alignment of its length.
+        torch._dynamo.config.recompile_limit = 64
         return torch.compile(function, dynamic=dynamic, fullgraph=True)  # type: ignore[return-value]
 
     def graphed(self, works: list[Work]) -> Work:

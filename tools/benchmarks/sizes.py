@@ -113,7 +113,7 @@ SMALL = replace(
     evaluated_dialogs=5,
     reader_samples=500,
     batches=16,
-    vcr=VcrSize(Config(), 24, 24),
+    vcr=VcrSize(Config(), 96, 96),
     seconds=0.5,
     least_samples=1,
 )
@@ -147,6 +147,14 @@ def for_compiling(size: Size) -> Size:
     model = replace(size.model, t_biattention_id=(1,), v_biattention_id=(0,))
     model = replace(model, num_hidden_layers=2, v_num_hidden_layers=1)
     return replace(size, model=model, seconds=0.0, least_samples=1)
+
+
+def text_model(size: Size, kind: str) -> EncoderConfig:
+    """The language-only model with the sizes of "bert", which is BERT-base, or of "minilm"."""
+    config = replace(size.published, two_stream=False)
+    if kind == "bert" or size.name == "tiny":
+        return config
+    return replace(config, hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
 
 
 def describe(config: EncoderConfig) -> dict[str, int]:

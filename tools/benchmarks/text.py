@@ -23,8 +23,6 @@ from vlfast.models.model import Model
 from vlfast.models.released import EXTENSION, released_keys
 from vlfast.visdial.rounds import RoundReader
 
-CPU_TARGETS = {"text_joint": 1.2, "text_shared": 10.0}
-
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
     size, world = bench.size, bench.world
@@ -35,13 +33,13 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
 
     model = world.model(config).to(bench.device)
     bert = transformers_bert(model)
-    reference = _bert_scorer(bert, model, reader, checked)
+    reference = bert_scorer(bert, model, reader, checked)
     exact = reference()
     bert.to(bench.dtype)
     ours = scorer(bench, model.compute_in(bench.dtype), reader)
     require_scores(ours(checked), exact, None if bench.dtype == torch.float32 else reference())
 
-    peer = _bert_scorer(bert, model, world.reader(config, shared=False), items)
+    peer = bert_scorer(bert, model, world.reader(config, shared=False), items)
     seconds = bench.race({"ours": lambda: ours(items), "peer": peer})
     flops = forward_flops(model.config, whole(reader, items).chunks[0].inputs)
     yield Row(
@@ -51,7 +49,6 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         len(items) / seconds["ours"],
         "transformers BertModel",
         len(items) / seconds["peer"],
-        target_ratio=None if bench.on_gpu else CPU_TARGETS[name],
         useful_tflops=flops / seconds["ours"] / 1e12,
         sizes=describe(config) | {"rounds": len(items), "options": reader.options},
         note="The peer is timed in joint mode, and checked under the shared mask." * shared,
@@ -72,10 +69,13 @@ def transformers_bert(model: Model) -> Any:
             keys = [key.removeprefix("bert.") for key in keys]
             state.update(zip(keys, weight.chunk(len(keys)), strict=True))
     bert.load_state_dict(state, assign=True)
+    for name, buffer in list(bert.embeddings.named_buffers()):  # which are no part of the state
+        steps = torch.arange(buffer.shape[1], device=model.device)[None]
+        setattr(bert.embeddings, name, steps * (name == "position_ids"))
     return bert.eval()
 
 
-def _bert_scorer(
+def bert_scorer(
     bert: Any, model: Model, reader: RoundReader, items: Indices
 ) -> Callable[[], Tensor]:
     rounds = [whole(reader, items[i : i + 1]) for i in range(len(items))]

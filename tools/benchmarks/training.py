@@ -42,8 +42,12 @@ PEER_STEPS = 12  # each is a graph to capture; its batches are ready, so a short
 
 
 def recipe_for(bench: Bench, name: str, config: EncoderConfig) -> VisDialRecipe | None:
+    return on_shards(bench, RECIPES[name], config)
+
+
+def on_shards(bench: Bench, recipe: VisDialRecipe, config: EncoderConfig) -> VisDialRecipe | None:
     """The recipe on the bench's shards and random weights, or None if they do not suit it."""
-    recipe, split = RECIPES[name], bench.world.split
+    split = bench.world.split
     if recipe.objective == "dense" and not split.items["rounds"]["dense"].any():
         say(f"Skipped: {split.folder} has no dense annotations. Choose another --split.")
         return None

@@ -1,5 +1,6 @@
 """TAB-VCR's training and scoring, with the shards resident and streamed."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -25,6 +26,7 @@ from vlfast.vcr.settings import SIZES, Resident, VcrRecipe
 from vlfast.vcr.task import VcrTask
 
 MODES: dict[str, Resident] = {"": "always", "_streamed": "never"}
+CPU_TARGET = 2.0
 PEER_BATCHES = 12  # in the peer's lap; on a GPU each is captured as a graph of its own
 NOTE = "The peer's batches are already on the device; ours come from the shards."
 
@@ -56,7 +58,14 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         suffix: prepare(bench, replace(recipe, resident=mode), peer)
         for suffix, mode in MODES.items()
     }
-    seconds = bench.race(works | {"peer": peer.training() if "train" in name else peer.scoring()})
+    peers = [peer]
+    if not bench.on_gpu and bench.dtype != torch.float32:  # which may suit nn.LSTM better
+        precise = copy.copy(bench)
+        precise.dtype = torch.float32
+        peers.append(Peer(precise, replace(recipe, resident="never"), packed=False))
+    works |= {one.name: one.training() if "train" in name else one.scoring() for one in peers}
+    seconds = bench.race(works)
+    peer = min(peers, key=lambda one: seconds[one.name])
     widths = {key: value for key, value in asdict(size.model).items() if type(value) is int}
     has_target = bench.on_gpu and bench.size.name == "full"
     for suffix in MODES:
@@ -66,7 +75,8 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             "questions/s",
             size.questions / seconds[suffix],
             peer.name,
-            peer.questions / seconds["peer"],
+            peer.questions / seconds[peer.name],
+            target_ratio=None if bench.on_gpu else CPU_TARGET,
             target_value=VCR_TARGETS[name] if has_target and not suffix else None,
             sizes=widths | {"questions": size.questions, "batch": size.batch},
             note=NOTE,

@@ -159,7 +159,8 @@ def logits(model: TabVcr, batch: Batch) -> Tensor:
     """[items, 4]. The downsample net and the LSTM compute in their parameters' precision."""
     assert model.downsample is not None
     objects = batch.objects.to(model.downsample.weight.dtype)
-    objects = model.downsample(F.dropout(objects, model.object_dropout, model.training)).relu()
+    objects = F.dropout(objects, model.object_dropout, model.training)
+    objects = F.linear(objects, model.downsample.weight, model.downsample.bias).relu()
     queries, responses = batch.encode(model, objects)
     pairs = torch.cat([model.response_norm(responses), model.query_norm(queries)], 1)
     return model.output(model.mlp_norm(model.mlp(pairs).relu())).view(-1, CHOICES)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pybase64
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from benchmarks.sizes import Size
 from vlfast.arrays import Indices
@@ -97,11 +97,16 @@ class World:
 
     def rounds(self, count: int) -> Indices:
         """The first rounds or, if they would not fill a dialog, rounds of typical lengths."""
+        total = len(self.split.items["rounds"]["context_length"])
+        if count >= min(ROUNDS, total):
+            return np.arange(total)[:count]
+        return self.rounds_at((np.arange(count) + 0.5) / count)
+
+    def rounds_at(self, quantiles: ArrayLike) -> Indices:
+        """Rounds with typical options, whose contexts' lengths are at these quantiles."""
         table = self.split.items["rounds"]
         lengths = table["context_length"]
-        if count >= min(ROUNDS, len(lengths)):
-            return np.arange(len(lengths))[:count]
-        wanted = np.quantile(lengths, (np.arange(count) + 0.5) / count)[:, None]
+        wanted = np.quantile(lengths, np.asarray(quantiles))[:, None]
         options = table["longest_option"], table["option_tokens"]  # these decide a peer's padding
         unusual = sum(abs(column / np.median(column) - 1) for column in options)
         return (abs(lengths / wanted - 1) + unusual).argmin(1)
