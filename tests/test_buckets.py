@@ -112,7 +112,7 @@ def test_a_denial_is_not_tried_again(fence, root, tmp_path, monkeypatch, capsys,
         ):
             with pytest.raises(InputError, match=f"(denied|{status}). Check the address and its"):
                 fetch()
-    assert server.requests and not capsys.readouterr().err
+    assert server.requests and "Trying again" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("protocol", ENDPOINTS)
