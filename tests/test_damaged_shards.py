@@ -160,6 +160,15 @@ def test_a_manifest_may_be_saved_with_other_spacing(folder):
     assert Manifest.read(folder).fingerprint == before.fingerprint
 
 
+def test_format_1s_number_of_options_is_checked(shards, tiny, tmp_path):
+    folder = in_format(1, shutil.copytree(shards / "train", tmp_path / "train"))
+    fields = json.loads((folder / MANIFEST).read_text())
+    fields["details"]["options"] -= 1
+    (folder / MANIFEST).write_text(json.dumps(fields))
+    with pytest.raises(InputError, match=r"manifest\.json is damaged.*options"):
+        helpers.recipe("visdial_base", tmp_path, tiny).task(None)
+
+
 @FORMATS
 def test_damage_in_the_cache(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")

@@ -67,16 +67,6 @@ def test_missing_images_may_be_skipped(tmp_path, monkeypatch):
         ImageFeatures(paths, [5, 6], skip_missing=True)
 
 
-def test_only_a_few_images_are_read_ahead(tmp_path, monkeypatch):
-    source = ImageFeatures(tsv_parts(tmp_path, NAMED), IDS * 100, "mine")
-    asked = []
-    monkeypatch.setattr(source, "_read", asked.append)
-    images = iter(source)
-    next(images)
-    images.close()  # which waits for all that was asked for
-    assert 1 < len(asked) < 40
-
-
 def test_formats_mix_and_overlap_within_a_folder(tmp_path):
     names = list(NAMED)
     write("vilbert-lmdb", tmp_path, {name: NAMED[name] for name in names[:2]})

@@ -155,7 +155,7 @@ def test_a_stopped_conversion_resumes_to_the_same_split(tmp_path, monkeypatch, c
     whole = Split(write_cc(tmp_path), "train").manifest
     regions = RegionFlags((tmp_path / "train_features.tsv",), "test")
     arguments = tmp_path / "train.tsv", tmp_path, "again", TOKENIZER, regions
-    add, room = writer.SplitWriter.add, iter(range(12))
+    add, room = writer.SplitWriter.append, iter(range(12))
 
     def until_full(*values):
         if next(room, None) is None:
@@ -163,7 +163,7 @@ def test_a_stopped_conversion_resumes_to_the_same_split(tmp_path, monkeypatch, c
         add(*values)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="No space"):
-        patch.setattr(writer.SplitWriter, "add", until_full)
+        patch.setattr(writer.SplitWriter, "append", until_full)
         shard_cc(*arguments)
     shard_cc(*arguments)
     assert "Resuming after" in capsys.readouterr().err

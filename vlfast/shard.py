@@ -1,5 +1,6 @@
 """Converts annotations and features into indexed WebDataset shards, and checks them."""
 
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -149,6 +150,7 @@ def inspect(given: Annotated[DataSet, tyro.conf.arg(name="")]) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # annotations are millions of lists, which each collection visits
     run_command(
         lambda: tyro.extras.subcommand_cli_from_dict(
             {one.__name__: one for one in (visdial, vcr, cc, vqa, verify, inspect)},

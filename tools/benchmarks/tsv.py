@@ -39,15 +39,15 @@ def loop(path: Path) -> Iterator[Members]:
 
 
 @contextmanager
-def few_cores() -> Iterator[int]:
-    """Confines this thread, and those that it starts."""
+def few_cores(most: int = CORES) -> Iterator[int]:
+    """Confines this thread, and the threads and processes that it starts."""
     if not hasattr(os, "sched_setaffinity"):  # only Linux can
         yield os.cpu_count() or 1
         return
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:CORES])
+    os.sched_setaffinity(0, sorted(cores)[:most])
     try:
-        yield min(len(cores), CORES)
+        yield min(len(cores), most)
     finally:
         os.sched_setaffinity(0, cores)
 
@@ -91,5 +91,5 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         peak_memory_gb=peaks["ours"] / 2**30,
         peer_peak_memory_gb=peaks["peer"] / 2**30,
         sizes={"images": len(ids), "file_bytes": size, "cores": cores},
-        note=f"On {cores} cores. Memory is what Python and NumPy allocate.",
+        note=f"On {cores} cores. Memory is what Python and NumPy allocate in the first process.",
     )

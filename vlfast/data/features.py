@@ -1,8 +1,6 @@
 """The stored regions of a list of images, from feature files."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +13,11 @@ from vlfast.data.formats.paths import FORMATS, open_readers
 from vlfast.data.formats.reader import Reader, examine
 from vlfast.data.regions import NO_BOXES, NO_SIZES, Regions, half_precision, numbers, region_rows
 from vlfast.data.sources import VISUAL_GENOME, VISUAL_GENOME_WIDTH
+from vlfast.data.workers import in_order
 from vlfast.errors import InputError
 
 Members = dict[str, NDArray[Any]]
+IMAGES_AT_ONCE = 16  # that a worker process reads
 PLACING = {
     NO_BOXES: "has no boxes, so every region gets the whole image's",
     NO_SIZES: "has no image sizes, so each image is taken to end where its boxes do",
@@ -102,17 +102,11 @@ class ImageFeatures:
         return self.starting_at(0)
 
     def starting_at(self, start: int) -> Iterator[Members]:
-        import joblib  # slow, and not needed for text alone
+        return in_order(self.read, range(start, len(self._entries)), IMAGES_AT_ONCE)
 
-        threads = min(joblib.cpu_count(), 8)  # reading, decoding and casts release the GIL
-        pending: deque[Future[Members]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
-            for entry in self._entries[start:]:
-                pending.append(pool.submit(self._read, entry))
-                if len(pending) > 4 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+    def read(self, number: int) -> Members:
+        """Of that image in the list, in any process."""
+        return self._read(self._entries[number])
 
     def _read(self, entry: _Entry) -> Members:
         members, layout = self._convert(entry)

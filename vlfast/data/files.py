@@ -163,6 +163,8 @@ def file_sha256(path: Path) -> str:
 
 def parse_image_id(value: int | str) -> int:
     """The number in 123, "000000000123" or "COCO_train2014_000000000123"."""
+    if type(value) is int and 0 <= value < 10**18:
+        return value
     match = IMAGE_ID.fullmatch(str(value).strip())
     if not match:
         raise InputError(

@@ -85,6 +85,9 @@ class _HashedFile:
         self._checksums.update(block)
         self._file.write(block)
         self._file.flush()
+        if hasattr(os, "posix_fadvise"):  # starts writing to disk, so that `finish` waits little
+            start = self._file.tell() - len(block)
+            os.posix_fadvise(self._file.fileno(), start, len(block), os.POSIX_FADV_DONTNEED)
 
 
 class SplitWriter:

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.console import progress, say
-from vlfast.data.features import RegionSource
+from vlfast.console import say
+from vlfast.data.conversion import word_pieces, write_samples
+from vlfast.data.features import Members, RegionSource
 from vlfast.data.manifest import MANIFEST, Manifest
+from vlfast.data.samples import Sample, encode
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError
 from vlfast.pretrain.answers import ANNOTATORS, TYPES, common_answers, normalise, read_answers
@@ -23,6 +26,8 @@ from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import Annotation, read_annotations, read_questions
 from vlfast.pretrain.settings import CC, LEAST_CONSENSUS, TABLE, VQA
 from vlfast.vision.flags import RegionFlags
+
+LABELLED_AT_ONCE = 8192  # questions
 
 
 def shard_cc(
@@ -41,7 +46,7 @@ def shard_cc(
         ambiguous = int(given.ambiguous.sum())
         missing = len(given.texts) - len(rows) - ambiguous
         details = {"rows_without_image": missing, "rows_with_shared_id": ambiguous}
-        texts = [given.texts[row] for row in rows]
+        texts = [given.texts[row] for row in rows.tolist()]
         manifest = _write(writer, CC, source, given.image_ids[rows], texts, tokenizer, {}, details)
     say(
         f"Wrote {out / split}: {len(rows):,} captions of {manifest.samples:,} images, "
@@ -124,10 +129,14 @@ def _labels(annotations: list[Annotation], answers: list[str]) -> dict[str, NDAr
     """Each person's answer as its class, or -1 if it is not in the list."""
     classes = {normalise(answer): label for label, answer in enumerate(answers)}
     label = functools.cache(lambda answer: classes.get(normalise(answer), -1))
-    labels = (label(vote.answer) for one in annotations for vote in one.answers)
+
+    def votes(part: slice) -> NDArray[np.int32]:
+        labels = [label(vote.answer) for one in annotations[part] for vote in one.answers]
+        return np.array(labels, np.int32).reshape(-1, ANNOTATORS)
+
     kinds = {name: kind for kind, name in enumerate(TYPES)}
     return {
-        "votes": np.fromiter(labels, np.int32).reshape(-1, ANNOTATORS),
+        "votes": np.vstack(list(in_order(votes, slices(len(annotations), LABELLED_AT_ONCE)))),
         "answer_type": np.array(
             [kinds.get(one.answer_type, kinds["other"]) for one in annotations], np.int8
         ),
@@ -155,21 +164,19 @@ def _write(
 ) -> Manifest:
     """`image_ids`, `texts` and `columns` have a row for each sentence, in any order."""
     order = image_ids.argsort(kind="stable")
-    texts = [texts[row] for row in order]
+    texts = [texts[row] for row in order.tolist()]
     images, firsts, samples = np.unique(image_ids[order], return_index=True, return_inverse=True)
     bounds = np.append(firsts, len(texts))  # of each image's sentences
-    pieces, offsets = tokenizer.encode(texts)
-    tokenizer.report_unknown(pieces)
-    pieces = pieces.astype(np.uint16) if tokenizer.size <= 2**16 else pieces
+    pieces, offsets = word_pieces(tokenizer, texts)
+
+    def make(sample: int, members: Members) -> Sample:
+        first, end = bounds[sample : sample + 2].tolist()
+        record = {"image_id": images.item(sample), "sentences": texts[first:end]}
+        tokens = pieces[offsets[first] : offsets[end]]
+        return encode(f"{images.item(sample):012d}", record, {"tokens": tokens} | members)
 
     kept = writer.resume(**source.inputs, image_ids=images, word_pieces=(pieces, offsets, bounds))
-    with progress("Sharding", len(images), "images", kept) as advance:
-        for sample, members in enumerate(source.starting_at(kept), kept):
-            first, end = bounds[sample : sample + 2].tolist()
-            record = {"image_id": images.item(sample), "sentences": texts[first:end]}
-            tokens = pieces[offsets[first] : offsets[end]]
-            writer.add(f"{images.item(sample):012d}", record, {"tokens": tokens} | members)
-            advance()
+    write_samples(writer, range(kept, len(images)), make, source, "Sharding", "images")
 
     items = {
         "sample": samples.astype(np.int32),

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from vlfast.data.files import parse_image_id, read_json_lines
+from vlfast.data.files import decode_json, parse_image_id, read_lines
+from vlfast.data.workers import in_order
 from vlfast.errors import InputError
 
 TASKS = ("answer", "rationale")
 CHOICES = 4
+AT_ONCE = 512  # lines that a worker process parses
 LAYOUT = (
     'Each line is {"annot_id", "img_id", "objects": [class], "question": [token], '
     '"answer_choices": four token lists, "rationale_choices": four more, "answer_label", '
@@ -65,14 +67,27 @@ def image_number(img_id: int | str) -> int:
 
 
 def read_questions(path: Path) -> list[Question]:
-    questions = []
-    lines: dict[str, int] = {}  # by annot_id
-    firsts: dict[int, Question] = {}  # by image
-    for line, question in read_json_lines(path, Question, LAYOUT):
+    def named(line: int, question: Question, error: InputError) -> InputError:
+        return InputError(f"{path}, line {line}, question {question.annot_id}: {error}")
+
+    def parse(numbered: tuple[int, bytes]) -> tuple[int, Question]:
+        line, text = numbered
+        question: Question = decode_json(text, Question, f"{path}, line {line}", LAYOUT)
         question.annot_id = str(question.annot_id).strip()
         question.objects = [name.strip().lower() for name in question.objects]  # as in COCO
         try:
             _check(question)
+        except InputError as error:
+            raise named(line, question, error) from None
+        for tokens in question.objects, *question.sentences:  # train has 25 million words
+            tokens[:] = [sys.intern(t) if isinstance(t, str) else t for t in tokens]  # type: ignore
+        return line, question
+
+    questions = []
+    lines: dict[str, int] = {}  # by annot_id
+    firsts: dict[int, Question] = {}  # by image
+    for line, question in in_order(parse, [one for one in read_lines(path) if one[1]], AT_ONCE):
+        try:
             if lines.setdefault(question.annot_id, line) != line:
                 raise InputError(
                     f"Line {lines[question.annot_id]} has the same annot_id. Give each its own."
@@ -81,11 +96,7 @@ def read_questions(path: Path) -> list[Question]:
             questions.append(question)
             _check_labels(question, questions[0])
         except InputError as error:
-            raise InputError(
-                f"{path}, line {line}, question {question.annot_id}: {error}"
-            ) from None
-        for tokens in question.objects, *question.sentences:  # train has 25 million words
-            tokens[:] = [sys.intern(t) if isinstance(t, str) else t for t in tokens]  # type: ignore
+            raise named(line, question, error) from None
     if not questions:
         raise InputError(f"{path} has no questions. {LAYOUT}")
     return questions

@@ -38,7 +38,7 @@ def shard_vcr(given: VcrInputs) -> None:
         if given.attribute_features:
             paths = given.attribute_features, given.new_tag_features
             features = FeatureFiles(files, questions, *paths, detections, given.average_detections)
-            images = Images(source, features.read)
+            images = Images(source, features.read, forkable=True)
             if given.tag_pickles:
                 new_tags = read_released_tags(
                     given.tag_pickles, questions, features.counts, detections
@@ -107,7 +107,8 @@ def _text_sources(
     embeddings = None
     if given.answer_embeddings and given.rationale_embeddings:
         paths = given.answer_embeddings, given.rationale_embeddings
-        embeddings = Embeddings(RELEASED_EMBEDDINGS, EmbeddingFiles(files, questions, paths).embed)
+        released = EmbeddingFiles(files, questions, paths)
+        embeddings = Embeddings(RELEASED_EMBEDDINGS, released.embed, forkable=True)
     return Tokenizer.load(given.text_encoder or DEFAULT_TEXT_ENCODER), embeddings
 
 

@@ -6,7 +6,7 @@ questions.
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from vlfast.console import progress
 from vlfast.data.limits import require_size
+from vlfast.data.workers import in_order
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 from vlfast.vcr.annotations import CHOICES, TASKS, Question
@@ -27,6 +28,7 @@ SAME_LINES = (
     "The released embeddings are found by line number, so they need the split's whole question "
     "file, unedited and in its order. For other questions, compute embeddings with --bert."
 )
+CHECKED_AT_ONCE = 256  # images, by a worker process
 SPOT_CHECKS = 100  # questions whose embeddings are checked at once; the rest are, as they are read
 
 
@@ -105,10 +107,15 @@ class FeatureFiles:
         self._detections, self._average = detections, average
         self._questions = {question.image: question for question in reversed(questions)}
         self.counts: dict[int, int] = {}  # of detections, by image
-        with progress("Checking features", len(self._questions), "images") as advance:
-            for image in reversed(self._questions):
-                if (found := self._arrays(image)[1]) is not None:
-                    self.counts[image] = found.shape[0]
+        images = list(reversed(self._questions))
+        self._arrays(images[0])  # which sets the width that workers expect
+        shapes = in_order(self._detections_shape, images, CHECKED_AT_ONCE)
+        with progress("Checking features", len(images), "images") as advance, closing(shapes):
+            for image, shape in zip(images, shapes, strict=True):
+                if shape is not None:
+                    self.counts[image] = shape[0]
+                    if self._new_tags and shape[1:] not in ((), (self._new_tags.width,)):
+                        self._arrays(image)  # the first with any detection sets the width
                 advance()
         if (ours := self._new_tags) is None:
             return
@@ -131,6 +138,10 @@ class FeatureFiles:
             classes = np.array(self._detections.classes[image])
             rows = np.stack([rows[classes == k].mean(0, np.float32) for k in classes])
         return attributes.read(), rows
+
+    def _detections_shape(self, image: int) -> tuple[int, ...] | None:
+        detections = self._arrays(image)[1]
+        return detections.shape if detections else None
 
     def _arrays(self, image: int) -> tuple[_Array, _Array | None]:
         question, name = self._questions[image], f"{image}/features"

@@ -7,7 +7,8 @@ so the query's words are stored four times, each with its own embeddings.
 import itertools
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from numpy.typing import NDArray
 from vlfast.console import progress
 from vlfast.data.manifest import Manifest
 from vlfast.data.regions import to_half
+from vlfast.data.samples import Sample, encode
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, TASKS, NewTags, Question
@@ -26,6 +29,8 @@ from vlfast.vcr.settings import METHOD
 from vlfast.vcr.words import NAMES, NO_NEW_TAGS, Item, question_items
 
 CHUNK = 256  # items embedded at a time, rounded up to whole images
+IMAGES_AT_ONCE = 8  # that a worker process makes; with embeddings, each has about 2 MB
+COUNTED_AT_ONCE = 1000  # questions
 FINITE = "without NaN or values beyond float16 (65,504)"
 COLUMNS = (
     *("sample", "question", "label", "assumed"),
@@ -35,6 +40,7 @@ COLUMNS = (
 Pieces = tuple[NDArray[np.int32], NDArray[np.int32]]  # word pieces, and how many each word has
 Pair = tuple[Pieces, Pieces]  # query, response
 Embedded = tuple[NDArray[Any], NDArray[Any]]  # query, response: [words, width]
+Made = tuple[dict[str, "array[int]"], Sample | None]  # an image's rows by task, and its bytes
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Images:
     members: Callable[[], Mapping[str, NDArray[Any]]] = dict  # more, of the image last read
     details: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
     inputs: Mapping[str, Any] = field(default_factory=dict)  # whose change forbids resuming
+    forkable: bool = False  # whether worker processes may read, in any order
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ class Embeddings:
 
     source: str
     embed: Callable[[Sequence[Item], Sequence[Pair]], Iterable[Embedded]]
+    forkable: bool = False  # as for `Images`
 
 
 def write_vcr_split(
@@ -91,34 +99,19 @@ def add_questions(
         embeddings=embedding_source,
         **(images.inputs if images else {}),
     )
-    left = set(list(dict.fromkeys(question.image for question in questions))[kept:])
+    maker = _Maker(questions, pieces, images, embeddings, new_tags, distinct_names, kept)
     tables = {task: _ItemTable() for task in TASKS}
-    samples = itertools.count()
-    done = sum(question.image not in left for question in questions)
-    with progress(f"Sharding {split}", len(questions), "questions", done) as advance:
-        for chunk in _chunks(questions, new_tags, distinct_names):
-            for image in [image for image in chunk if image not in left]:
-                sample = _Sample(next(samples), chunk[image], questions)
-                for item in chunk.pop(image):  # its shard is kept, and only the tables lack it
-                    tables[item.task].add(*sample.add(item, [*map(pieces.of, item.words)], None))
-            if not chunk:
-                continue
-            items = [item for of_image in chunk.values() for item in of_image]
-            split_items = [[pieces.of(words) for words in item.words] for item in items]
-            pairs = [(query, r) for query, *responses in split_items for r in responses]
-            embedded = iter(embeddings.embed(items, pairs)) if embeddings else None
-            remaining = iter(split_items)
-            for image, of_image in chunk.items():
-                sample = _Sample(next(samples), of_image, questions)
-                for item in of_image:
-                    vectors = list(itertools.islice(embedded, CHOICES)) if embedded else None
-                    tables[item.task].add(*sample.add(item, next(remaining), vectors))
-                arrays = sample.arrays()
-                if images:
-                    arrays["features"] = sample.features(*images.read(image))
-                    arrays |= images.members()
-                writer.add(f"{image:012d}", {"image": image, "questions": sample.record()}, arrays)
-                advance(len(sample.numbers))
+    done = sum(map(len, maker.numbers[:kept]))
+    with (
+        progress(f"Sharding {split}", len(questions), "questions", done) as advance,
+        closing(maker.all()) as made,
+    ):
+        for numbers, (rows, sample) in zip(maker.numbers, made, strict=True):
+            for task, table in tables.items():
+                table.rows += rows[task]
+            if sample:
+                writer.append(sample)
+                advance(len(numbers))
     keys = np.array([question.image_key for question in questions], np.int64)
     columns = {task: table.columns() for task, table in tables.items()}
     columns[TASKS[0]]["image_key"] = keys  # this table has a row for each question
@@ -138,39 +131,90 @@ def add_questions(
     )
 
 
-def _chunks(
-    questions: Sequence[Question],
-    new_tags: Sequence[Sequence[NewTags]] | None,
-    distinct_names: bool,
-) -> Iterator[dict[int, list[Item]]]:
-    """The items of a few images at a time, by image number."""
-    by_image = defaultdict(list)
-    for number, question in enumerate(questions):
-        by_image[question.image].append(number)
-    chunk: dict[int, list[Item]] = {}
-    for image, numbers in by_image.items():
-        chunk[image] = [
+class _Maker:
+    """Makes each sample's rows of the item tables, and its bytes unless they are `kept`."""
+
+    def __init__(
+        self,
+        questions: Sequence[Question],
+        pieces: "_WordPieces",
+        images: Images | None,
+        embeddings: Embeddings | None,
+        new_tags: Sequence[Sequence[NewTags]] | None,
+        distinct_names: bool,
+        kept: int,
+    ) -> None:
+        self._questions, self._pieces, self._kept = questions, pieces, kept
+        self._images, self._embeddings = images, embeddings
+        self._new_tags, self._distinct_names = new_tags, distinct_names
+        by_image = defaultdict(list)
+        for number, question in enumerate(questions):
+            by_image[question.image].append(number)
+        self._image_numbers = list(by_image)
+        self.numbers = list(by_image.values())  # of each sample's questions
+
+    def all(self) -> Generator[Made, None, None]:
+        samples = range(len(self.numbers))
+        if all(source.forkable for source in (self._images, self._embeddings) if source):
+            yield from in_order(self._alone, samples, IMAGES_AT_ONCE)
+            return
+        chunk: dict[int, list[Item]] = {}
+        for sample in samples:
+            chunk[sample] = self._items(sample)
+            if sum(map(len, chunk.values())) >= CHUNK or sample == samples[-1]:
+                yield from self._together(chunk)
+                chunk = {}
+
+    def _items(self, sample: int) -> list[Item]:
+        tags, distinct = self._new_tags, self._distinct_names
+        return [
             item
-            for n in numbers
+            for n in self.numbers[sample]
             for item in question_items(
-                n, questions[n], new_tags[n] if new_tags else NO_NEW_TAGS, distinct_names
+                n, self._questions[n], tags[n] if tags else NO_NEW_TAGS, distinct
             )
         ]
-        if sum(map(len, chunk.values())) >= CHUNK:
-            yield chunk
-            chunk = {}
-    if chunk:
-        yield chunk
+
+    def _alone(self, sample: int) -> Made:
+        return next(self._together({sample: self._items(sample)}))
+
+    def _together(self, chunk: dict[int, list[Item]]) -> Iterator[Made]:
+        """One call embeds the items of all these samples."""
+        pieces = {
+            index: [[*map(self._pieces.of, item.words)] for item in items]
+            for index, items in chunk.items()
+        }
+        embedded = None
+        if self._embeddings and (new := [index for index in chunk if index >= self._kept]):
+            pairs = [(query, r) for i in new for query, *rest in pieces[i] for r in rest]
+            embedded = iter(self._embeddings.embed([item for i in new for item in chunk[i]], pairs))
+        for index, items in chunk.items():
+            sample, is_new = _Sample(index, items, self._questions), index >= self._kept
+            rows = {task: array("i") for task in TASKS}
+            for item, own in zip(items, pieces[index], strict=True):
+                vectors = list(itertools.islice(embedded, CHOICES)) if embedded and is_new else None
+                rows[item.task].extend(sample.add(item, own, vectors))
+            yield rows, self._encode(self._image_numbers[index], sample) if is_new else None
+
+    def _encode(self, image: int, sample: "_Sample") -> Sample:
+        arrays = sample.arrays()
+        if self._images:
+            arrays["features"] = sample.features(*self._images.read(image))
+            arrays |= self._images.members()
+        return encode(f"{image:012d}", {"image": image, "questions": sample.record()}, arrays)
 
 
 class _WordPieces:
     """Each word is split alone, so each distinct word is split once."""
 
     def __init__(self, questions: Sequence[Question], tokenizer: Tokenizer) -> None:
+        def count(part: slice) -> Counter[str]:
+            texts = (text for one in questions[part] for text in (one.objects, *one.sentences))
+            return Counter([token for text in texts for token in text if isinstance(token, str)])
+
         words = Counter(NAMES)
-        for question in questions:
-            tokens = itertools.chain(question.objects, *question.sentences)
-            words.update([token for token in tokens if isinstance(token, str)])
+        for counts in in_order(count, slices(len(questions), COUNTED_AT_ONCE)):
+            words.update(counts)
         ids, offsets = tokenizer.encode(texts := sorted(words))
         tokenizer.report_unknown(ids, np.repeat([words[word] for word in texts], np.diff(offsets)))
         self.by_word = {
@@ -198,9 +242,7 @@ class _Sample:
         self._parts: dict[str, list[NDArray[Any]]] = defaultdict(list)
         self._sizes: dict[str, int] = defaultdict(int)
 
-    def add(
-        self, item: Item, pieces: list[Pieces], embedded: list[Embedded] | None
-    ) -> tuple[list[int], list[int], list[int]]:
+    def add(self, item: Item, pieces: list[Pieces], embedded: list[Embedded] | None) -> list[int]:
         """Returns the item's COLUMNS, lengths and piece lengths."""
         first_detection = 1 + len(self._first.objects)
         table = [first_detection + self._detections.index(d) for d in item.detections]
@@ -222,7 +264,7 @@ class _Sample:
                 )
             self._append(f"{item.task}_embeddings", [halves])
         row = [self._index, item.question, item.label, item.assumed, *starts, len(table)]
-        return [*row, len(item.attribute_rows)], item.lengths, [len(part) for part in ids]
+        return [*row, len(item.attribute_rows), *item.lengths, *map(len, ids)]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: np.concatenate(parts) for name, parts in self._parts.items()}
@@ -260,14 +302,11 @@ class _Sample:
 
 class _ItemTable:
     def __init__(self) -> None:
-        self._rows = array("i")
-
-    def add(self, row: list[int], lengths: list[int], piece_lengths: list[int]) -> None:
-        self._rows.extend(row + lengths + piece_lengths)
+        self.rows = array("i")  # as `_Sample.add` gives them
 
     def columns(self) -> dict[str, NDArray[Any]]:
         """In file order, which need not be the samples'."""
-        rows = np.array(self._rows, np.int32).reshape(-1, len(COLUMNS) + 4 * CHOICES)
+        rows = np.array(self.rows, np.int32).reshape(-1, len(COLUMNS) + 4 * CHOICES)
         rows = rows[np.argsort(rows[:, COLUMNS.index("question")], kind="stable")]
         lengths, piece_lengths = np.hsplit(rows[:, len(COLUMNS) :], 2)
         columns = {name: rows[:, place] for place, name in enumerate(COLUMNS)}

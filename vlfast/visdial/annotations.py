@@ -4,6 +4,7 @@ import functools
 import struct
 from array import array
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.data.files import parse_image_id, read_json
+from vlfast.data.workers import in_order, slices
 from vlfast.errors import InputError
 
 DIALOGS_LAYOUT = (
@@ -20,6 +22,7 @@ DIALOGS_LAYOUT = (
     '"caption", "dialog": [{"question", "answer", "answer_options", "gt_index"}]}]}}, whose '
     "rounds hold indices from 0."
 )
+DIALOGS_AT_ONCE = 256  # that a worker process checks
 
 DialogNumber = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -164,21 +167,16 @@ def read_dialogs(path: Path) -> Dialogs:
     data: _Data = read_json(path, _DialogFile, DIALOGS_LAYOUT).data
     if not data.dialogs:
         raise InputError(f"{path} has no dialogs. {DIALOGS_LAYOUT}")
-    decoder = msgspec.json.Decoder(_Dialog, strict=False)
-    columns = _Columns(data)
-    for number, raw in enumerate(data.dialogs):
-        try:
-            dialog = decoder.decode(raw)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            remedy = "Save it as UTF-8." if isinstance(error, UnicodeError) else DIALOGS_LAYOUT
-            raise InputError(f"{path}, dialogs[{number}]: {error}. {remedy}") from None
-        try:
-            columns.add(dialog)
-        except InputError as error:
-            raise InputError(
-                f"{path}, dialogs[{number}] (image {dialog.image_id}): {error}"
-            ) from None
+    parts, columns = slices(len(data.dialogs), DIALOGS_AT_ONCE), _Columns()
 
+    def read(part: slice) -> _Columns | None:
+        with suppress(InputError):
+            return _Checker(path, data, _Columns()).add_all(part)
+        return None
+
+    for part, own in zip(parts, in_order(read, parts), strict=True):
+        if not (own and columns.extend(own)):  # finds the first fault, given the earlier dialogs
+            _Checker(path, data, columns).add_all(part)
     return Dialogs(
         path,
         data.questions,
@@ -196,19 +194,60 @@ def read_dialogs(path: Path) -> Dialogs:
 
 
 class _Columns:
-    """Checks dialogs one at a time, and gathers the fields of `Dialogs`."""
+    """The fields of `Dialogs`, as they grow."""
 
-    def __init__(self, data: _Data) -> None:
-        self.data = data
+    def __init__(self) -> None:
         self.image_ids: list[int] = []
         self.captions: list[str] = []
-        self.starts = [0]
+        self.starts = array("q", [0])
         self.question, self.answer, self.round_id = array("i"), array("i"), array("i")
         self.scored, self.options, self.gt_index = array("q"), array("i"), array("i")
         self.option_count = 0
 
-    def add(self, dialog: _Dialog) -> None:
-        rounds = dialog.dialog
+    def extend(self, later: "_Columns") -> bool:
+        """False, with nothing added, if the two have different numbers of options."""
+        self.option_count = self.option_count or later.option_count
+        if later.option_count not in (0, self.option_count):
+            return False
+        for rounds, more in (self.starts, later.starts[1:]), (self.scored, later.scored):
+            rounds.frombytes((np.asarray(more) + len(self.question)).tobytes())
+        for name in (
+            "image_ids",
+            "captions",
+            "question",
+            "answer",
+            "round_id",
+            "options",
+            "gt_index",
+        ):
+            getattr(self, name).extend(getattr(later, name))
+        return True
+
+
+class _Checker:
+    """Checks dialogs one at a time, and adds them to `columns`."""
+
+    def __init__(self, path: Path, data: _Data, columns: _Columns) -> None:
+        self.path, self.data, self.columns = path, data, columns
+
+    def add_all(self, part: slice) -> _Columns:
+        decoder = msgspec.json.Decoder(_Dialog, strict=False)
+        for number, raw in enumerate(self.data.dialogs[part], part.start):
+            try:
+                dialog = decoder.decode(raw)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                remedy = "Save it as UTF-8." if isinstance(error, UnicodeError) else DIALOGS_LAYOUT
+                raise InputError(f"{self.path}, dialogs[{number}]: {error}. {remedy}") from None
+            try:
+                self._add(dialog)
+            except InputError as error:
+                raise InputError(
+                    f"{self.path}, dialogs[{number}] (image {dialog.image_id}): {error}"
+                ) from None
+        return self.columns
+
+    def _add(self, dialog: _Dialog) -> None:
+        rounds, columns = dialog.dialog, self.columns
         if not rounds:
             raise InputError("It has no rounds. Remove it.")
         is_test = rounds[-1].answer is None and rounds[-1].gt_index is None
@@ -225,12 +264,12 @@ class _Columns:
                 self._add_round(turn, number + dropped, is_test, is_last=number == len(rounds))
             except InputError as error:
                 raise InputError(f"Round {number} {error}") from None
-        self.image_ids.append(parse_image_id(dialog.image_id))
-        self.captions.append(dialog.caption)
-        self.starts.append(len(self.question))
+        columns.image_ids.append(parse_image_id(dialog.image_id))
+        columns.captions.append(dialog.caption)
+        columns.starts.append(len(columns.question))
 
     def _add_round(self, turn: _Round, round_id: int, is_test: bool, is_last: bool) -> None:
-        answer = turn.answer
+        answer, columns = turn.answer, self.columns
         _check_index("question", turn.question, len(self.data.questions))
         if answer is not None:
             _check_index("answer", answer, len(self.data.answers))
@@ -245,9 +284,9 @@ class _Columns:
                 "has no answer. Only a dialog's last round may lack one, and it then needs "
                 "answer_options."
             )
-        self.question.append(turn.question)
-        self.answer.append(-1 if answer is None else answer)
-        self.round_id.append(round_id)
+        columns.question.append(turn.question)
+        columns.answer.append(-1 if answer is None else answer)
+        columns.round_id.append(round_id)
 
     def _true_option(self, turn: _Round, options: list[int]) -> int:
         answers = self.data.answers
@@ -268,15 +307,16 @@ class _Columns:
         return options.index(turn.answer)
 
     def _add_options(self, options: list[int], gt_index: int) -> None:
-        self.option_count = self.option_count or len(options)
-        if len(options) != self.option_count:
+        columns = self.columns
+        columns.option_count = columns.option_count or len(options)
+        if len(options) != columns.option_count:
             raise InputError(
-                f"has {len(options)} options, but earlier rounds have {self.option_count}. "
+                f"has {len(options)} options, but earlier rounds have {columns.option_count}. "
                 "Give every round the same number."
             )
-        self.scored.append(len(self.question))
-        self.options.frombytes(struct.pack(f"{len(options)}i", *options))  # faster than fromlist
-        self.gt_index.append(gt_index)
+        columns.scored.append(len(columns.question))
+        columns.options.frombytes(struct.pack(f"{len(options)}i", *options))  # fromlist is slower
+        columns.gt_index.append(gt_index)
 
 
 def _check_index(name: str, index: int, count: int) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from vlfast.arrays import Indices
 from vlfast.console import say
+from vlfast.data.manifest import DELETE_FIRST, MANIFEST
 from vlfast.data.reader import Split
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.errors import InputError
@@ -60,6 +61,13 @@ class RoundReader:
         self.split, self.inputs, self.config, self.tokenizer = split, inputs, config, tokenizer
         self.table = split.items["rounds"]
         self.options: int = split.manifest.details["options"]
+        # A sample ends with its last round's options. Format 1 has no other check of the count.
+        ends = split.rows("offsets")[self.table["sample"][-1:]] - 1
+        if (self.table["first_option"][-1:] + self.options != ends).any():
+            raise InputError(
+                f"{split.folder / MANIFEST} is damaged: the rounds do not have {self.options} "
+                f"options. {DELETE_FIRST}"
+            )
 
     @classmethod
     def of(cls, split: Split, model: Checkpoint) -> "RoundReader":

@@ -3,7 +3,6 @@
 A sample's utterances are the caption, Q1, A1, ..., Qn, An, and then each scored round's options.
 """
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast import scores
-from vlfast.console import progress, say
+from vlfast.console import say
+from vlfast.data.conversion import word_pieces, write_samples
 from vlfast.data.features import Members
+from vlfast.data.samples import Sample, encode
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import write_split
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.annotations import Dialogs, read_dialogs
@@ -68,15 +70,16 @@ def shard_visdial(
             built_options=None if complete is given else complete.options,
             **(source.inputs if source else {}),
         )
-        images = source.starting_at(kept) if source else itertools.repeat({}, len(image_ids) - kept)
         quoted = {*relevance, *scores.sample(image_ids, QUOTED)}
         no_relevance = np.empty(0, np.float32)
-        with progress(f"Sharding {split}", len(image_ids), "dialogs", kept) as advance:
-            for sample, image in enumerate(images, kept):
-                arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
-                record = complete.record(sample, sample in quoted)
-                writer.add(_key(image_ids[sample], record), record, arrays | image)
-                advance()
+
+        def make(sample: int, image: Members) -> Sample:
+            arrays = text.members(sample) | {"relevance": relevance.get(sample, no_relevance)}
+            record = complete.record(sample, sample in quoted)
+            return encode(_key(image_ids[sample], record), record, arrays | image)
+
+        left = range(kept, len(image_ids))
+        write_samples(writer, left, make, source, f"Sharding {split}", "dialogs")
 
         rounds = text.items()
         rounds["dense"] = np.isin(complete.scored, dense_positions).astype(np.int32)
@@ -109,9 +112,8 @@ class _Text:
         self.dialogs = dialogs
         # Answers come first, so that an option is its string's number. An unknown one is empty.
         answers = [*dialogs.answers, ""]
-        ids, self.offsets = tokenizer.encode([*answers, *dialogs.questions, *dialogs.captions])
-        tokenizer.report_unknown(ids)
-        self.ids = ids.astype(np.uint16) if tokenizer.size <= 2**16 else ids
+        texts = [*answers, *dialogs.questions, *dialogs.captions]
+        self.ids, self.offsets = word_pieces(tokenizer, texts)
         first_caption = len(answers) + len(dialogs.questions)
         self.captions = first_caption + np.arange(len(dialogs.captions), dtype=np.int32)
         self.turns = np.stack([len(answers) + dialogs.question, dialogs.answer % len(answers)], 1)
@@ -134,11 +136,12 @@ class _Text:
         caption_lengths, turn_lengths = string_lengths[self.captions], string_lengths[self.turns]
         before = np.concatenate([[0], np.cumsum(turn_lengths.sum(1) + 2)])  # with two SEPs
         history = before[scored] - before[first]
-        longest, total = np.empty((2, len(scored)), np.int32)
-        for start in range(0, len(scored), CHUNK):
-            rows = slice(start, start + CHUNK)
+
+        def measure(rows: slice) -> NDArray[Any]:
             lengths = string_lengths.take(dialogs.options[rows])
-            longest[rows], total[rows] = lengths.max(1), lengths.sum(1)
+            return np.stack([lengths.max(1), lengths.sum(1)])
+
+        longest, total = np.hstack(list(in_order(measure, slices(len(scored), CHUNK))))
         earlier_options = (np.arange(len(scored)) - self.bounds[sample]) * dialogs.option_count
         columns = {
             "sample": sample,

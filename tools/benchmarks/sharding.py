@@ -1,0 +1,64 @@
+"""`python -m vlfast.shard` on two cores against one. Each time is that of a whole process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from scaling import cases
+from scaling.jobs import ROOT
+
+from benchmarks.checks import require
+from benchmarks.harness import Bench
+from benchmarks.report import Row
+from benchmarks.tsv import few_cores
+from vlfast.data.manifest import MANIFEST
+
+CONVERSIONS = {  # the command, what it counts, and how many
+    "shard_text": (cases.shard_text, "dialogs", 30_000),
+    "shard_tsv": (partial(cases.shard_features, "tsv", 36, 36), "dialogs", 4000),
+    "shard_cc": (cases.shard_cc, "captions", 60_000),
+    "shard_vqa": (cases.shard_vqa, "questions", 160_000),
+    "shard_vcr": (partial(cases.shard_vcr, False), "questions", 25_000),
+}
+TINY = 10
+
+
+def run(bench: Bench, name: str) -> Iterator[Row]:
+    command, unit, count = CONVERSIONS[name]
+    count, laps = (TINY, 1) if bench.size.name == "tiny" else (count, 2)
+    folder = cases.Folder(bench.scratch / name, count)
+    folder.path.mkdir()
+    manifests = set()
+
+    def seconds(most_cores: int) -> tuple[float, int]:
+        job = command(folder)  # which writes the inputs once, and deletes the last shards
+        assert job.output
+        arguments = [sys.executable, *job.arguments]
+
+        def convert() -> None:
+            done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+            require(not done.returncode, done.stderr)
+
+        os.sync()  # or writing out the inputs would count
+        with few_cores(most_cores) as cores:
+            taken = bench.once(convert)
+        manifests.add((job.output / MANIFEST).read_bytes())
+        return taken, cores
+
+    turns = [(seconds(1), seconds(2)) for _ in range(laps)]
+    (one, _), (two, cores) = map(min, zip(*turns, strict=True))
+    shutil.rmtree(folder.path)
+    require(len(manifests) == 1, "the shards depend on the number of cores.")
+    yield Row(
+        name,
+        "cpu",
+        f"{unit}/s",
+        count / two,
+        "vlfast on one core",
+        count / one,
+        target_ratio=1.7 if cores == 2 else None,
+        sizes={unit: count, "cores": cores},
+    )
