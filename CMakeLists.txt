@@ -53,9 +53,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
 endif()
 
 if(VLFAST_CUDA)
-  # "native" fails without a GPU. sm_80 code runs on every 8.x card; the PTX serves later ones.
+  # "native" fails without a GPU. sm_80 code runs on every 8.x card; its PTX serves later ones.
+  # 90a has Hopper's own instructions, which csrc/feed_forward needs.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
   endif()
   include(CheckLanguage)
   check_language(CUDA)

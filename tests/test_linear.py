@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from vlfast.errors import InputError
 from vlfast.ops.gradient_sums import summing_into
-from vlfast.ops.linear import ALL, linear, linear_reference, precise_linear
+from vlfast.ops.linear import ALL, _bias_backward, linear, linear_reference, precise_linear
 
 
 def linear_gelu(*inputs):
@@ -75,6 +75,18 @@ def test_gradients_match_float64(kernel_device, nan_buffers, rows, out, part, ge
     rounded, ours = (gradients(op, tensors, gelu, part) for op in (plain, linear))
     for got, want, stock in zip(ours, exact, rounded, strict=True):
         assert (got - want).norm() <= 2 * (stock - want).norm()
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(1, 8), (2100, 264)])
+def test_the_bias_kernel_alone(kernel_device, nan_buffers, rows, width, gelu):
+    """With no matrix product on the device, which the sanitiser's racecheck cannot run."""
+    grad, hidden = torch.randn(2, rows, width, generator=torch.manual_seed(0)).bfloat16()
+    exact = torch.ops.aten.gelu_backward(grad.double(), hidden.double()) if gelu else grad.double()
+    total = torch.zeros(width, device=kernel_device)
+    got = _bias_backward(grad.to(kernel_device), hidden.to(kernel_device) if gelu else None, total)
+    torch.testing.assert_close(got.cpu().double(), exact, rtol=2**-8, atol=1e-6)
+    torch.testing.assert_close(total.cpu().double(), exact.sum(0), rtol=0, atol=1e-3)
 
 
 def test_gradients_join_the_optimisers_sums(kernel_device):

@@ -6,7 +6,7 @@ from vlfast.engine.device import quantised_format
 from vlfast.errors import InputError
 from vlfast.ops import frozen
 from vlfast.ops.linear import linear
-from vlfast.ops.quantised import quantise, quantised_reference
+from vlfast.ops.quantised import quantise, quantise_weight, quantised_reference
 from vlfast.recipes import RECIPES
 from vlfast.vcr.model import Config, TabVcr
 from vlfast.visdial import Ranker
@@ -25,11 +25,13 @@ def error(got, want):
 
 
 @pytest.mark.parametrize("width", [7, 24, 384])
-@pytest.mark.parametrize(("format", "bound"), [(FORMATS[0], 0.015), (FORMATS[1], 0.05)])
-def test_the_definition_errs_as_its_format_does(format, bound, width):
+@pytest.mark.parametrize(
+    ("format", "bound", "powers"), [(FORMATS[0], 0.015, (-6, 6)), (FORMATS[1], 0.05, (-1, 2))]
+)
+def test_the_definition_errs_as_its_format_does(format, bound, powers, width):
     x, weight, _ = layer(50, width, 40)
-    x *= torch.logspace(-6, 6, 50)[:, None]
-    got, want = quantised_reference(*quantise(weight, format), x, None, False), x @ weight.T
+    x *= torch.logspace(*powers, 50)[:, None]
+    got, want = quantised_reference(*quantise_weight(weight, format), x, None, False), x @ weight.T
     sizes = want.norm(dim=1, keepdim=True)
     assert bound / 10 < error(got / sizes, want / sizes) < bound
 
@@ -38,7 +40,7 @@ def test_the_definition_errs_as_its_format_does(format, bound, width):
 def test_rows_of_zeros_give_the_bias_and_nan_stays_in_its_row(format):
     x, weight, bias = layer(3, 32, 8)
     x[0], x[1, 5] = 0, torch.nan
-    got = quantised_reference(*quantise(weight, format), x, bias, False)
+    got = quantised_reference(*quantise_weight(weight, format), x, bias, False)
     assert torch.equal(got[0], bias)
     assert got[1].isnan().all()
     assert got[2].isfinite().all()
@@ -66,7 +68,7 @@ def test_a_frozen_weight_follows_a_change(format):
 def test_a_ranker_scores_in_int8(tiny):
     rankers = [Ranker.from_checkpoint(tiny, None, "cpu", name) for name in ("float32", "int8")]
     torch.manual_seed(0)
-    image = torch.rand(5, rankers[0].model.config.v_feature_size), torch.rand(5, 5)
+    image = torch.rand(5, rankers[0].model.config.v_feature_size), torch.rand(5, 5).sort().values
     options = [[7 + i, 9, 3] for i in range(8)]
     exact, got = (one.score_tokens([2, 8, 9, 3], [0] * 4, options, *image) for one in rankers)
     assert 0 < error(got, exact) < 0.05

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-OPS = [["attention_kernel"], ["adam", "add_norm", "embed"], ["linear", "metrics"]]
+OPS = [["attention_kernel"], ["adam", "add_norm", "embed"], ["linear", "metrics"], ["feed_forward"]]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -18,7 +18,10 @@ def test_kernels_are_clean(tool, ops):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--kernel-name", "kns=vlfast", "--report-api-errors", "no"]
     tests = [Path(__file__).with_name(f"test_{op}.py") for op in ops]
-    tests += ["-k", "cuda and not graph"]  # capture needs the caching allocator
+    wanted = "cuda and not graph"  # capture needs the caching allocator
+    if tool == "racecheck":  # which itself fails on cuBLAS's products
+        wanted += " and not stock_products and (not test_linear or alone)"
+    tests += ["-k", wanted]
     result = subprocess.run(
         [*sanitizer, sys.executable, "-m", "pytest", "-q", *tests],
         # Within one of torch's cached blocks, an overrun would go unseen.

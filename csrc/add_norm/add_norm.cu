@@ -29,8 +29,9 @@ __global__ void __launch_bounds__(kThreads)
     forward_kernel(const bf16* __restrict__ x, const bf16* __restrict__ bias,
                    const bf16* __restrict__ residual, const float* __restrict__ gain,
                    const float* __restrict__ shift, bf16* __restrict__ out,
-                   bf16* __restrict__ normalised, float* __restrict__ inverse_std, int64_t rows,
-                   int width, float eps, Dropout dropout) {
+                   bf16* __restrict__ normalised, float* __restrict__ inverse_std,
+                   uint8_t* __restrict__ e4m3, int64_t rows, int width, float eps,
+                   Dropout dropout) {
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   if (row >= rows) return;
   const int64_t start = row * width;
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < 8; ++i) total[c][i] += skipped[c][i];
   }
-  store_normed(total, gain, shift, out, normalised, inverse_std, row, start, width, eps);
+  store_normed(total, gain, shift, out, normalised, inverse_std, row, start, width, eps, e4m3);
 }
 
 // Each warp strides over the rows and keeps its column sums in registers. The block then adds its
@@ -138,15 +139,16 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
 }  // namespace
 
 void forward(Address x, Address bias, Address residual, Address gain, Address shift, Address out,
-             Address normalised, Address inverse_std, int64_t rows, int width, float eps,
-             double rate, Address seed, Stream stream) {
+             Address normalised, Address inverse_std, Address e4m3, int64_t rows, int width,
+             float eps, double rate, Address seed, Stream stream) {
   const std::array<decltype(&forward_kernel<1>), 4> kernels = {
       &forward_kernel<1>, &forward_kernel<2>, &forward_kernel<3>, &forward_kernel<4>};
   const auto kernel = kernels.at(ceil_div(width, kChunkWidth) - 1);
   launch("add_norm", kernel, warp_a_row(rows, stream), pointer<const bf16>(x),
          pointer<const bf16>(bias), pointer<const bf16>(residual), pointer<const float>(gain),
          pointer<const float>(shift), pointer<bf16>(out), pointer<bf16>(normalised),
-         pointer<float>(inverse_std), rows, width, eps, Dropout(seed, rate));
+         pointer<float>(inverse_std), pointer<uint8_t>(e4m3), rows, width, eps,
+         Dropout(seed, rate));
 }
 
 void backward(Address out_grad, Address normalised, Address inverse_std, Address gain,

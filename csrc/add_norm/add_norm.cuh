@@ -10,10 +10,11 @@
 namespace vlfast::add_norm {
 
 // `bias` is bf16, `gain` and `shift` float32. `normalised` and `inverse_std` (float32 [rows]) are
-// written for the backward pass, and are both 0 if there will be none.
+// written for the backward pass, and are both 0 if there will be none. Unless it is 0, `e4m3` gets
+// `out` in that format too.
 void forward(Address x, Address bias, Address residual, Address gain, Address shift, Address out,
-             Address normalised, Address inverse_std, int64_t rows, int width, float eps,
-             double rate, Address seed, Stream stream);
+             Address normalised, Address inverse_std, Address e4m3, int64_t rows, int width,
+             float eps, double rate, Address seed, Stream stream);
 
 constexpr int kTables = 3;
 using Lookup = std::tuple<Address, uint32_t, Address>;  // a float32 table, its rows, int32 indices

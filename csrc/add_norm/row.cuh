@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/bf16.cuh"
+#include "common/e4m3.cuh"
 #include "common/launch.cuh"
 #include "common/warp.cuh"
 
@@ -36,12 +37,23 @@ __device__ __forceinline__ void load8_floats(const float* source, float (&values
   }
 }
 
-// Writes LayerNorm of the row that starts at `start`. `normalised` may be null.
+// Rounds to bf16 first, so that it is a copy of what `store8` writes.
+__device__ __forceinline__ void store8_e4m3(uint8_t* target, const float (&values)[8]) {
+  uint64_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack_bf16(pack_bf16(values[2 * i], values[2 * i + 1]));
+    bytes |= uint64_t{pack_e4m3(pair.x, pair.y)} << 16 * i;
+  }
+  *reinterpret_cast<uint64_t*>(target) = bytes;
+}
+
+// Writes LayerNorm of the row that starts at `start`. `normalised` and `e4m3` may be null.
 template <int kChunks>
 __device__ __forceinline__ void store_normed(float (&total)[kChunks][8], const float* gain,
                                              const float* shift, bf16* out, bf16* normalised,
                                              float* inverse_std, int64_t row, int64_t start,
-                                             int width, float eps) {
+                                             int width, float eps, uint8_t* e4m3 = nullptr) {
   // The variance is taken about the mean: E[t^2] - mean^2 would cancel in a row far from zero.
   float sum = 0, squares = 0;
 #pragma unroll
@@ -78,6 +90,7 @@ __device__ __forceinline__ void store_normed(float (&total)[kChunks][8], const f
     }
     if (chunk.real) store8(out + start + chunk.column, result);
     if (chunk.real && normalised) store8(normalised + start + chunk.column, total[c]);
+    if (chunk.real && e4m3) store8_e4m3(e4m3 + start + chunk.column, result);
   }
 }
 

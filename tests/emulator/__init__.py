@@ -67,7 +67,9 @@ def build(sources):
 
 @cache
 def extension():
-    return build(sorted([*CSRC.rglob("*.cu"), *CSRC.rglob("*_cuda.cpp")]))
+    """Without feed_forward, whose blocks run together and use Hopper's own instructions."""
+    sources = [*CSRC.rglob("*.cu"), *CSRC.rglob("*_cuda.cpp")]
+    return build(sorted(path for path in sources if path.parent.name != "feed_forward"))
 
 
 def install(monkeypatch):

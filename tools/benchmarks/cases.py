@@ -39,6 +39,7 @@ PATHS = {
         "adam",
         "graphs",
         "streams",
+        "overlap",
         "prefetch",
     ),
     "score_shared": ("feed_forward", "pooler"),

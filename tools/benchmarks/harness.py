@@ -23,6 +23,7 @@ from benchmarks.world import Generated, World
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.errors import InputError
+from vlfast.ops import streams
 
 Work = Callable[[], object]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -121,8 +122,7 @@ class Bench:
         """Runs the works in turn: on a GPU, as one CUDA graph each."""
         replays = works
         if self.on_gpu:
-            pool = torch.cuda.graph_pool_handle()
-            side = torch.cuda.Stream()
+            side = streams.exclusive(pool := _Pool(), self.device)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):  # compiling and lazy set-up cannot be captured
                 _run_all(works)
@@ -221,11 +221,18 @@ class Bench:
             torch.cuda.synchronize()
 
 
+class _Pool:
+    """Graphs that share memory, and a stream, which is theirs for as long as one of them lives."""
+
+    def __init__(self) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+
+
 class _Graph:
-    def __init__(self, work: Work, pool: Any, stream: torch.cuda.Stream) -> None:
-        self._work = work  # keeps alive the tensors that the graph reads
+    def __init__(self, work: Work, pool: _Pool, stream: torch.cuda.Stream) -> None:
+        self._kept = work, pool  # the work holds the tensors that the graph reads
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool, stream):
+        with torch.cuda.graph(self._graph, pool.handle, stream):
             work()
 
     def __call__(self) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,8 +21,12 @@ from vlfast.engine.settings import Runtime
 from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.splitting import row_budget
+from vlfast.ops import fp8
+from vlfast.ops.dispatch import kernels
 from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.scoring import ScoringBatch, score_rounds
+
+FP8_TARGETS = {"score_joint": 260, "score_shared": 3800}
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
@@ -46,10 +51,16 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     require_scores(scores, exact, rounded)
 
     batch = whole(reader, items)
-    seconds = bench.race(
-        {"ours": lambda: ours(items), "peer": _stock_scorer(peer, batch, max_rows)}
-    )
-    yield Row(
+    works = {"ours": lambda: ours(items), "peer": _stock_scorer(peer, batch, max_rows)}
+    if bench.on_gpu and rounded is not None and torch.cuda.get_device_capability() >= (8, 9):
+        small = world.model(size.model).compute_in(bench.dtype, fp8.FORMAT).to(bench.device)
+        in_fp8 = scorer(bench, small, reader)
+        with kernels("stock"):  # the definition, which simulates the format
+            simulated = in_fp8(checked)
+        require_scores(in_fp8(checked), exact, simulated)
+        works["fp8"] = lambda: in_fp8(items)
+    seconds = bench.race(works)
+    row = Row(
         name,
         bench.device.type,
         "rounds/s",
@@ -62,6 +73,16 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         sizes=describe(model.config) | {"rounds": len(items), "options": reader.options},
         note=f"{stock.NOTE} {world.note}".strip(),
     )
+    yield row
+    if "fp8" in seconds:
+        yield replace(
+            row,
+            name=f"{name}_fp8",
+            value=len(items) / seconds["fp8"],
+            target_value=FP8_TARGETS[name] if bench.has_h100_targets else None,
+            peak_memory_gb=None,
+            useful_tflops=None,
+        )
 
 
 def workload(bench: Bench, name: str, shorter: int) -> Lap:

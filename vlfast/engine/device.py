@@ -10,7 +10,7 @@ from vlfast.errors import InputError
 
 CPU_ACTIVATION_BYTES = 4 << 30
 # Each precision of eight bits, with its format and the kind of device that it is for.
-QUANTISED = {"int8": (torch.int8, "cpu")}
+QUANTISED = {"int8": (torch.int8, "cpu"), "fp8": (torch.float8_e4m3fn, "cuda")}
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -69,6 +69,10 @@ def quantised_format(precision: ScoringPrecision, device: torch.device) -> torch
         raise InputError(
             f"--precision {precision} is for --device {kind}, not {device}. Use that device, or "
             "--precision auto."
+        )
+    if precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(
+            "--precision fp8 needs a GPU of compute capability 8.9 or later. Use --precision auto."
         )
     return format
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
-ScoringPrecision = Literal["auto", "bf16", "float32", "int8"]
+ScoringPrecision = Literal["auto", "bf16", "float32", "int8", "fp8"]
 AdamRule = Literal["decoupled", "l2", "bert"]
 # The flag's text reaches `Runtime.locate_data` as it is, since a Path would collapse "//".
 Data = Annotated[
@@ -54,7 +54,8 @@ class Runtime:
     """How long a rank waits for another before it stops, as after a lost node or link."""
     precision: ScoringPrecision = "auto"
     """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU. int8 is for
-    scoring on a CPU: it rounds the factors of the largest products, and is otherwise like auto."""
+    scoring on a CPU: it rounds the factors of the largest products, and is otherwise like auto.
+    fp8 is the same for a GPU."""
     kernels: Kernels = "auto"
     """auto uses the CPU's kernels, or on a GPU those that have passed their tests on one. fused
     uses all of them and forbids the fallback, and stock uses none."""

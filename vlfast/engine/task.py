@@ -25,7 +25,7 @@ class MixedPrecision(nn.Module):
     def compute_parameters(self) -> list[nn.Parameter]:
         raise NotImplementedError
 
-    def quantisable_weights(self) -> list[nn.Parameter]:
+    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
         """Those of the compute parameters whose products may take eight bits."""
         return []
 
@@ -34,7 +34,7 @@ class MixedPrecision(nn.Module):
 
         `quantised` is a format of eight bits for the largest products. Their rows keep `dtype`.
         """
-        rounded = set(self.quantisable_weights())
+        rounded = set(self.quantisable_weights(quantised) if quantised else ())
         if quantised and not rounded:
             raise InputError(
                 f"{type(self).__name__} has no products of eight bits: only the BERT models do. "

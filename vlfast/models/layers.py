@@ -1,12 +1,14 @@
 """BERT's layer and ViLBERT's connection layer, on packed rows [rows, width]."""
 
+import torch
 from torch import Tensor, nn
 
 from vlfast.models.config import EncoderConfig
 from vlfast.models.inputs import Layout, RegionInputs
-from vlfast.ops import streams
+from vlfast.ops import fp8, frozen, streams
 from vlfast.ops.add_norm import add_norm
 from vlfast.ops.attention import Projection, attention, co_attention
+from vlfast.ops.feed_forward import feed_forward
 from vlfast.ops.linear import head_linear, linear, precise_linear
 
 
@@ -50,18 +52,16 @@ class QKV(Linear):
 
 
 class Output(nn.Module):
-    """LayerNorm(residual + dropout(linear(x)))."""
+    """LayerNorm(residual + dropout(linear(x))), given the product of x and the linear's weight."""
 
     def __init__(self, inner: int, width: int, eps: float) -> None:
         super().__init__()
         self.linear = Linear(inner, width)
         self.norm = Norm(width, eps)
 
-    def forward(self, x: Tensor, residual: Tensor, dropout: float) -> Tensor:
-        product, norm = linear(x, self.linear.weight)[0], self.norm
-        return add_norm(
-            product, self.linear.bias, residual, norm.weight, norm.bias, norm.eps, dropout
-        )
+    def forward(self, product: Tensor, residual: Tensor, dropout: float, for_fp8: bool) -> Tensor:
+        bias, norm = self.linear.bias, self.norm
+        return add_norm(product, bias, residual, norm.weight, norm.bias, norm.eps, dropout, for_fp8)
 
 
 class Block(nn.Module):
@@ -75,9 +75,18 @@ class Block(nn.Module):
         self.contract = Output(inner, width, eps)
 
     def finish(self, attended: Tensor, rows: Tensor, dropout: float) -> Tensor:
-        rows = self.attended(attended, rows, dropout)
-        hidden, rows = linear(rows, self.expand.weight, self.expand.bias, gelu=True)
-        return self.contract(hidden, rows, dropout)
+        expand, contract = self.expand, self.contract.linear
+        in_fp8 = frozen.format_of(expand.weight) == fp8.FORMAT
+        rows = self.attended(
+            linear(attended, self.attended.linear.weight)[0], rows, dropout, in_fp8
+        )
+        product, rows = feed_forward(rows, expand.weight, expand.bias, contract.weight)
+        return self.contract(product, rows, dropout, in_fp8)
+
+    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
+        """In FP8, rounding attention's result would cost more than its product then saves."""
+        weights = [self.qkv.weight, self.expand.weight, self.contract.linear.weight]
+        return weights if format == fp8.FORMAT else [*weights, self.attended.linear.weight]
 
 
 class SelfLayer(Block):

@@ -170,11 +170,9 @@ class Model(MixedPrecision):
             for parameter in module.parameters()
         ]
 
-    def quantisable_weights(self) -> list[nn.Parameter]:
+    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
         blocks = (module for module in self.modules() if isinstance(module, Block))
-        return [
-            one.weight for block in blocks for one in block.modules() if isinstance(one, Linear)
-        ]
+        return [weight for block in blocks for weight in block.quantisable_weights(format)]
 
     def stacked(self, name: str) -> int:
         """How many of the released code's equal tensors the parameter holds."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vlfast.errors import InputError
-from vlfast.ops import dispatch
+from vlfast.ops import dispatch, fp8
 from vlfast.ops.gradient_sums import GradientSum
 
 MAX_WIDTH = 1024  # on a GPU, where a row and its gradient sums must fit in a warp's registers
@@ -22,11 +22,12 @@ def add_norm(
     shift: Tensor,
     eps: float,
     dropout: float = 0.0,
+    for_fp8: bool = False,
 ) -> Tensor:
     """`x`, `residual` [rows, width] and `bias` have the compute dtype, the rest at least float32.
 
     `x` must be a temporary, such as a matrix product: where no gradient is needed, it may be
-    overwritten.
+    overwritten. With `for_fp8`, a GPU's kernel also rounds the result for the product that follows.
     """
     tensors = (x, bias, residual, gain, shift)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -36,7 +37,7 @@ def add_norm(
     arguments = *tensors, eps, dropout, dispatch.dropout_seed(x, dropout), needs_grad
     if dispatch.tracked(needs_grad):
         return torch.ops.vlfast.add_norm.default(*arguments)[0]
-    return _forward(*arguments, overwrite=overwrite)[0]
+    return _forward(*arguments, overwrite=overwrite, for_fp8=for_fp8)[0]
 
 
 def add_norm_reference(
@@ -90,7 +91,9 @@ def _new_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(rows, width), x.new_empty(saved, width), inverse_std
 
 
-def _forward(*arguments: Any, overwrite: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(
+    *arguments: Any, overwrite: bool = False, for_fp8: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, eps, rate, seed, save = arguments
     _check(*inputs)
     inputs = [dispatch.aligned(tensor) for tensor in inputs]
@@ -101,7 +104,8 @@ def _forward(*arguments: Any, overwrite: bool = False) -> tuple[Tensor, Tensor, 
     addresses = map(dispatch.address, (*inputs, out, *(saved if save else (None, None))))
     settings = (*out.shape, eps, rate, dispatch.address(seed))
     if gpu:
-        dispatch.launch("add_norm_forward", out, *addresses, *settings)
+        copy = fp8.new_copy(out) if for_fp8 else None
+        dispatch.launch("add_norm_forward", out, *addresses, dispatch.address(copy), *settings)
     else:
         bf16 = out.dtype == torch.bfloat16
         dispatch.launch_cpu("add_norm_forward_cpu", *addresses, *settings, bf16)

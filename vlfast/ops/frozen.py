@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vlfast.ops import dispatch, int8_cpu, products
-from vlfast.ops.quantised import Product, quantised_product
+from vlfast.ops import dispatch, fp8, int8_cpu, products
+from vlfast.ops.quantised import Product, quantise_weight, quantised_product
 
 
 @dataclass
@@ -53,4 +53,7 @@ def _prepare(weight: Tensor, format: torch.dtype | None) -> Product | None:
     fused = on_cpu and format == torch.int8
     if fused and dispatch.use_kernel("linear", weight, int8_cpu.obstacle(weight)):
         return int8_cpu.int8_product(weight)
+    fused = weight.is_cuda and format == fp8.FORMAT
+    if fused and dispatch.use_kernel("linear", weight, fp8.obstacle(weight)):
+        return fp8.Product(*quantise_weight(weight, format))
     return quantised_product(weight, format)

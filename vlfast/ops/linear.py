@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.ops import dispatch, frozen, products
+from vlfast.ops import dispatch, frozen, products, streams
 from vlfast.ops.bias_gelu import bias_backward, bias_gelu
 from vlfast.ops.gradient_sums import GradientSum, needs_grad
 
@@ -137,11 +137,13 @@ class _Linear(torch.autograd.Function):
         if dispatch.on_gpu(x):
             if bias_total is not None:
                 grad = _bias_backward(grad, hidden, bias_total)
-            if weight_sum:
-                add_product(_cut(weight_sum.total, part), grad.T, x)
-            if ctx.needs_input_grad[0]:
-                matrix = _cut(weight, part)
-                x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
+            with streams.beside(x) as elsewhere:
+                if weight_sum:
+                    with elsewhere():
+                        add_product(_cut(weight_sum.total, part), grad.T, x)
+                if ctx.needs_input_grad[0]:
+                    matrix = _cut(weight, part)
+                    x_grad = grad @ matrix if x_grad is None else x_grad.addmm_(grad, matrix)
         else:
             if bias_sum or hidden is not None:
                 bias = None if hidden is None or ctx.bias is None else _cut(ctx.bias, part)

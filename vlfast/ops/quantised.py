@@ -1,11 +1,15 @@
 """`linear` with both factors rounded to eight bits, for scoring. The format is a dtype.
 
-Each row of `x` and each row of the weight has its own scale, so a row's result does not depend on
-the rest of its batch, and no calibration data is needed.
+In either format a row's result does not depend on the rest of its batch, and no calibration data
+is needed.
 
-A few of BERT's columns hold values far larger than the rest, which would leave an integer format
-few levels for the others. For such a format both factors are first multiplied by one orthogonal
-matrix, which spreads each column over 16. That leaves the product as it was.
+In int8, each row of `x` and each row of the weight has its own scale. A few of BERT's columns hold
+values far larger than the rest, which would leave few levels for the others. So both factors are
+first multiplied by one orthogonal matrix, which spreads each column over 16. That leaves the
+product as it was.
+
+FP8 is equally precise from 1/64 to 448, which covers a block's rows, so they are rounded as they
+are. The weight has one scale.
 """
 
 import functools
@@ -15,6 +19,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from vlfast.ops import fp8
 
 Product = Callable[
     [Tensor, Tensor | None, bool], Tensor
@@ -26,30 +32,37 @@ SMALLEST_PEAK = 1e-30  # gives a row of zeros a scale
 
 def quantised_product(weight: Tensor, format: torch.dtype) -> Product:
     """Rounds `weight` [out, in] once, for all the products that follow."""
-    return functools.partial(quantised_reference, *quantise(weight, format))
+    return functools.partial(quantised_reference, *quantise_weight(weight, format))
 
 
 def quantised_reference(
     values: Tensor, scales: Tensor, x: Tensor, bias: Tensor | None, gelu: bool
 ) -> Tensor:
     """Simulates the product in float32. `values` and `scales` are those of the weight."""
-    rows, row_scales = quantise(x, values.dtype)
+    rows, row_scales = (
+        (fp8.rounded(x), 1) if values.dtype == fp8.FORMAT else quantise(x, values.dtype)
+    )
     out = functional.linear(rows.float(), values.float()) * row_scales * scales.T
     out = out if bias is None else out + bias
     return (functional.gelu(out) if gelu else out).to(x.dtype)
 
 
+def quantise_weight(weight: Tensor, format: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Its values in `format`, and the float32 scales to multiply them by."""
+    if format != fp8.FORMAT:
+        return quantise(weight, format)
+    scale = weight.float().abs().amax((0, 1), keepdim=True).clamp(min=SMALLEST_PEAK) / fp8.LARGEST
+    return fp8.rounded(weight.float() / scale), scale
+
+
 def quantise(rows: Tensor, format: torch.dtype, largest: float = 0) -> tuple[Tensor, Tensor]:
-    """Values [rows, width] in `format`, and float32 scales [rows, 1] to multiply them by.
+    """Values [rows, width] in an integer `format`, and float32 scales [rows, 1] to multiply them by.
 
     Each row's peak becomes `largest`, by default the format's own.
     """
-    whole = not format.is_floating_point
-    rows = _spread(rows.float()) if whole else rows.float()
-    largest = largest or (torch.iinfo(format).max if whole else torch.finfo(format).max)
+    rows, largest = _spread(rows.float()), largest or torch.iinfo(format).max
     scales = rows.abs().amax(1, keepdim=True).clamp(min=SMALLEST_PEAK) / largest
-    values = (rows / scales).clamp(-largest, largest)
-    return (values.round() if whole else values).to(format), scales
+    return (rows / scales).clamp(-largest, largest).round().to(format), scales
 
 
 def _spread(rows: Tensor) -> Tensor:

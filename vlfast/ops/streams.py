@@ -1,12 +1,12 @@
 """CUDA streams beside the default one, and the fork that gives the vision layers theirs.
 
-Those layers' small launches leave most of a GPU idle. Outside `forked`, `aside`, `send_aside` and
-`bring_back` do nothing.
+Those layers' small launches leave most of a GPU idle. Outside `forked`, `aside`, `beside`,
+`send_aside` and `bring_back` do nothing.
 """
 
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, get_args
 from weakref import WeakKeyDictionary
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from vlfast.errors import InputError
+from vlfast.ops.dispatch import use_kernel
 
-Purpose = Literal["prefetch", "vision", "reducer"]
+Purpose = Literal["prefetch", "vision", "reducer", "text sums", "vision sums"]
 POOL_SIZE = 32  # torch.cuda.Stream() makes no stream: it deals these out in turn
 
 _side: torch.cuda.Stream | None = None
@@ -73,6 +74,28 @@ def forked(stream: torch.cuda.Stream) -> Iterator[None]:
 def aside() -> AbstractContextManager[object]:
     """Queues work on the second stream. Autograd queues its backward pass there too."""
     return nullcontext() if _side is None else torch.cuda.stream(_side)
+
+
+@contextmanager
+def beside(rows: Tensor) -> Iterator[Callable[[], AbstractContextManager[object]]]:
+    """Gives a context for work that may run beside the rest of this block, which then waits for it.
+
+    A weight's gradient has too few tiles to fill a GPU, and nothing in its layer needs it. What
+    such work reads must stay alive to the end of the block.
+    """
+    if _side is None or not use_kernel("overlap", rows):
+        yield nullcontext
+        return
+    current = torch.cuda.current_stream(rows.device)
+    other = kept("vision sums" if current == _side else "text sums", _side.device)
+
+    def elsewhere() -> AbstractContextManager[object]:
+        other.wait_stream(current)
+        return torch.cuda.stream(other)
+
+    other.wait_stream(current)  # which makes it part of a capture, even if it gets no work
+    yield elsewhere
+    current.wait_stream(other)
 
 
 def send_aside(rows: Tensor) -> None:

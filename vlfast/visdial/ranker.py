@@ -23,8 +23,10 @@ from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.encoder import SEGMENTS
 from vlfast.models.examples import Example, Image
+from vlfast.models.model import Model
 from vlfast.models.region_limit import with_max_regions
 from vlfast.models.splitting import row_budget
+from vlfast.ops import streams
 from vlfast.ops.dispatch import extension, use_kernel
 from vlfast.visdial.rounds import input_settings, round_rules
 from vlfast.visdial.scoring import ScoringBatch
@@ -64,7 +66,7 @@ class Ranker:
         # One question is mostly launches. An experiment's own code must see no filler.
         graphed = graphs and not checkpoint.change and self.model.capturable(dtype)
         graphed = graphed and use_kernel("ranker_graphs", torch.empty(0, device=device))
-        score = functools.partial(ScoringBatch.score, model=self.model)
+        score = functools.partial(_on_two_streams, self.model)
         self._graphs = Graphs(score, device) if graphed else None
 
     @classmethod
@@ -211,6 +213,13 @@ class Ranker:
             ) from None
         self._region_limit.check(count, "what Ranker was given")
         return Image(*(array[: self.inputs.max_regions] for array in image))
+
+
+def _on_two_streams(model: Model, batch: ScoringBatch) -> Tensor:
+    if model.device.type != "cuda" or not use_kernel("streams", batch.slots):
+        return batch.score(model)
+    with streams.forked(streams.kept("vision", model.device)):
+        return batch.score(model)
 
 
 def _floats(values: Values) -> NDArray[np.float32]:
