@@ -73,7 +73,7 @@ def test_a_round_trip_changes_no_score(tmp_path, config):
     out = exported(ours, tmp_path / "out")
     torch.manual_seed(0)
     tokens = [2, 9, 3, 11, 3], [1, 1, 1, 0, 7], [[8, 3], [12, 13, 3]]
-    image = torch.randn(4, 8), torch.rand(4, 5)
+    image = torch.randn(4, 8), torch.rand(4, 5).sort().values
     before, after = (
         Ranker.from_checkpoint(*files, device="cpu").score_tokens(*tokens, *image)
         for files in ([ours], [out / "model.pt", out / "model_config.json"])

@@ -170,7 +170,7 @@ def test_a_rankers_graphs_take_new_questions(kernel_device, monkeypatch, tmp_pat
 
     def question(length):
         context, *options = (rng.integers(5, TINY.vocab_size, n) for n in (length, 2, 3, 4, 1))
-        regions = rng.random((5, TINY.v_feature_size)), rng.random((5, 5))
+        regions = rng.random((5, TINY.v_feature_size)), np.sort(rng.random((5, 5)))
         return context, [0] * length, options, *regions
 
     def scores(ranker):

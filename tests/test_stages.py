@@ -215,7 +215,8 @@ def test_every_encoder_is_exported_with_its_tokenizer(settings, tmp_path, name):
     train(name, recipe := settings(name, max_steps=0))
     export.run(export.Export(checkpoint=recipe.out, out=(out := tmp_path / "exported")))
     files = out / "model.pt", out / "model_config.json"
-    question = "w1", [], "w2", ["w3", "w4 w5"], (torch.randn(3, 8), torch.rand(3, 5))
+    image = torch.randn(3, 8), torch.rand(3, 5).sort().values
+    question = "w1", [], "w2", ["w3", "w4 w5"], image
     ours = Ranker.from_checkpoint(recipe.out, device="cpu")
     theirs = Ranker.from_checkpoint(*files, device="cpu", text_encoder=out)
     assert theirs.rank(*question) == ours.rank(*question)

@@ -209,7 +209,8 @@ def test_replacing_a_corrupt_image_loses_no_work(
         ({"boxes": [BOXES[0], [20, 20, 10, 10]]}, "which is not two corners"),
         ({"boxes": [BOXES[0], [1, 2, 3]]}, r"2.json: .*boxes\[1\]"),
         ({"boxes": [BOXES[0], [70, 2, 80, 9]]}, r"2.json.*Box 1, .* lies outside the image"),
-        ({"width": 48, "height": 64}, "is 64x48 when upright, but .* one of 48x64"),
+        ({"width": 64, "height": 64}, "is 64x48 when upright, but .* one of 64x64"),
+        ({"width": 48, "height": 64}, "outside the image.*swapped"),
     ],
 )
 def test_metadata_must_fit(given, tmp_path, change, message):

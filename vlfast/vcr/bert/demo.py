@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import BERT_SPECIALS, Tokenizer
+from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.tokenizer_files import BERT_SPECIALS
 from vlfast.models.config import EncoderConfig
 from vlfast.models.demo import write_random
 from vlfast.vcr.annotations import CHOICES, Question, Sentence
