@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from scaling import cases
-from scaling.jobs import ROOT
+from scaling.jobs import ROOT, Job
 
 from benchmarks.checks import require
 from benchmarks.harness import Bench
@@ -16,7 +16,8 @@ from benchmarks.report import Row
 from benchmarks.tsv import few_cores
 from vlfast.data.manifest import MANIFEST
 
-CONVERSIONS = {  # the command, what it counts, and how many
+# The command, what it counts, and how many.
+CONVERSIONS: dict[str, tuple[Callable[[cases.Folder], Job], str, int]] = {
     "shard_text": (cases.shard_text, "dialogs", 30_000),
     "shard_tsv": (partial(cases.shard_features, "tsv", 36, 36), "dialogs", 4000),
     "shard_cc": (cases.shard_cc, "captions", 60_000),

@@ -178,7 +178,7 @@ def _write(
     kept = writer.resume(**source.inputs, image_ids=images, word_pieces=(pieces, offsets, bounds))
     write_samples(writer, range(kept, len(images)), make, source, "Sharding", "images")
 
-    items = {
+    items: dict[str, NDArray[Any]] = {
         "sample": samples.astype(np.int32),
         "image_id": image_ids[order],
         "start": offsets[:-1] - offsets[firsts][samples],  # among the sample's tokens

@@ -209,7 +209,7 @@ class _WordPieces:
 
     def __init__(self, questions: Sequence[Question], tokenizer: Tokenizer) -> None:
         def count(part: slice) -> Counter[str]:
-            texts = (text for one in questions[part] for text in (one.objects, *one.sentences))
+            texts = (itertools.chain(one.objects, *one.sentences) for one in questions[part])
             return Counter([token for text in texts for token in text if isinstance(token, str)])
 
         words = Counter(NAMES)
