@@ -56,7 +56,7 @@ def quantise_weight(weight: Tensor, format: torch.dtype) -> tuple[Tensor, Tensor
 
 
 def quantise(rows: Tensor, format: torch.dtype, largest: float = 0) -> tuple[Tensor, Tensor]:
-    """Values [rows, width] in an integer `format`, and float32 scales [rows, 1] to multiply them by.
+    """Values [rows, width] in an integer `format`, and their float32 scales [rows, 1].
 
     Each row's peak becomes `largest`, by default the format's own.
     """
