@@ -123,7 +123,7 @@ def test_deep_toml(tmp_path, text, message):
 
 @pytest.mark.parametrize("read", [read_dialogs, read_captions])
 def test_a_gzip_of_eight_gibibytes(tmp_path, read):
-    (path := tmp_path / "f.gz").write_bytes(gzip.compress(b" " * (1 << 20)) * (8 << 10))
+    (path := tmp_path / "f.gz").write_bytes(gzip.compress(b"\n" * (1 << 20)) * (8 << 10))
     with refused(r"f\.gz unpacks to more than 128 MiB plus 100 times"):
         read(path)
 

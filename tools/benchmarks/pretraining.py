@@ -18,7 +18,7 @@ from vlfast.data.features import Members
 from vlfast.data.regions import Regions, half_precision, region_rows
 from vlfast.models.config import EncoderConfig
 from vlfast.pretrain.answers import ANNOTATORS
-from vlfast.pretrain.settings import CC, VQA, PretrainRecipe
+from vlfast.pretrain.settings import CC, LIMITS, VQA, PretrainRecipe
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.pretrain.task import SentenceBatch
 
@@ -38,6 +38,7 @@ CHECKED_ITEMS = 128  # the float32 reference keeps far more activations than eit
 def run(bench: Bench, name: str) -> Iterator[Row]:
     steps, recipe = bench.size.steps[name], RECIPES[name]
     recipe = replace(recipe, batch_size=steps.rounds or recipe.batch_size)
+    recipe = replace(recipe, max_regions=LIMITS[recipe.method].max_regions)  # as on the real files
     recipe = replace(
         recipe,
         data=_shard(bench, recipe.method, EPOCH_STEPS * recipe.batch_size),

@@ -58,6 +58,10 @@ def read_toml(path: Path, remedy: str = "It must be TOML, saved as UTF-8.") -> d
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line with its number from 1, trimmed. The file is gzipped if its name ends in .gz."""
+    if path.suffix.lower() == ".gz" and path.is_file():
+        with _opened(path) as file:  # its lines could take minutes to reach the limit
+            for _ in range(2 * limits.ALLOWANCE >> 20):
+                file.read(1 << 20)
     with _opened(path) as file:
         # Some spreadsheets end lines with CR alone, and csv on Windows with CR CR LF.
         lines = (line for chunk in file for line in chunk.rstrip(b"\r\n").split(b"\r"))
