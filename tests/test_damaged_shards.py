@@ -76,14 +76,14 @@ def unreadable(data):
     return refused
 
 
-def test_a_pages_checksum_is_the_low_half_of_its_xxh64():
+def test_a_pages_checksum_is_the_low_half_of_its_xxh3():
     """The values are the reference library's."""
     content = bytes(PAGE) + bytes(range(256)) * 16 + b"vlfast"
     for cuts in [], [0, 1, PAGE, PAGE + 5], [PAGE - 1, 2 * PAGE + 1], [7, 9, 2 * PAGE]:
         checksums = Checksums()
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
             checksums.update(content[start:end])
-        assert checksums.pages.tolist() == [0x32D8BBDB, 0x186AF6A4, 0xC32C1F8E]
+        assert checksums.pages.tolist() == [0x48C689BA, 0x07879151, 0x96F020A2]
         assert checksums.sha256 == hashlib.sha256(content).hexdigest()
 
 
