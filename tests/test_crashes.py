@@ -54,7 +54,7 @@ def train_until(run, moment, links):
 def test_kill_9_at_any_moment_changes_no_bit(shards, tiny, tmp_path, links, kills):
     def launch(out, moment=(False, 0)):
         process = CONTEXT.Process(
-            target=train_until, args=(settings(shards, tiny, out, 3 * kills), moment, links)
+            target=train_until, args=(settings(shards, tiny, out, 4 * kills), moment, links)
         )
         process.start()
         process.join()

@@ -16,9 +16,11 @@ from pathlib import Path
 import pytest
 from helpers import read_log, recipe, write_split
 
+from vlfast.analysis.saved import load_scores
 from vlfast.arguments import parse_recipe
 from vlfast.engine.loop import Trainer
 from vlfast.errors import InputError
+from vlfast.models.files import find_checkpoint
 from vlfast.train import train
 from vlfast.visdial.task import VisDialTask
 
@@ -89,6 +91,8 @@ def test_a_copied_run_resumes_whole(launch, tmp_path, capsys, how):
     launch(whole)
     launch(run, max_steps=4)
     damage(run, how)
+    meant = [step_of(find_checkpoint(path)) for path in (run, run / "best", run / "last")]
+    assert meant == [2, 2, 4]
     launch(run)
     assert "after step 4 of 6" in capsys.readouterr().err
     assert_ends_alike(run, whole)
@@ -100,6 +104,9 @@ def test_a_copied_run_of_format_1_resumes_whole(format_1, how):
     run = Path("runs/visdial_dense")
     best = (run / "best/model.safetensors").read_bytes()
     damage(run, how)
+    assert load_scores(run).metrics() == pytest.approx(
+        json.loads((run / "metrics.json").read_text())
+    )
     flags = json.loads(Path("commands.json").read_text())["visdial_dense"]
     train(*parse_recipe([*flags, "--max-steps", "3"]))
     assert (step_of(run / "last"), step_of(run / "best")) == (3, 1)

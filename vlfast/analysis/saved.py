@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from vlfast.data.files import decode_json
 from vlfast.data.numpy_files import DAMAGE, read_npz
+from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
 from vlfast.scores import EVALUATE_AGAIN, FORMAT_VERSION, SCORES, Scores
 from vlfast.vcr.results import QuestionScores
@@ -19,9 +20,9 @@ class OtherMethodError(InputError):
 
 def scores_file(path: Path) -> Path:
     """Where an evaluation, a checkpoint or a run has its scores. A run's are those of best/."""
-    if not path.is_dir():
+    if not (path := behind(path)).is_dir():
         return path
-    return path / "best" / SCORES if (path / "config.toml").exists() else path / SCORES
+    return behind(path / BEST) / SCORES if (path / "config.toml").exists() else path / SCORES
 
 
 def load_scores(path: Path | str) -> Scores:

@@ -234,6 +234,16 @@ class Checkpoints:
         return self._scratch / name
 
 
+def behind(path: Path) -> Path:
+    """For a run's `best` or `last` that a copy has lost, its checkpoint. Any other path is kept."""
+    if path.name not in (LAST, BEST) or path.is_dir():
+        return path
+    found, metrics = Checkpoints(path.parent).found(), path.parent / METRICS
+    if path.name == BEST and metrics.is_file():
+        found = [one for one in reversed(found) if one.metrics == read_json(metrics)]
+    return found[0].folder if found else path
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())

@@ -14,6 +14,7 @@ from vlfast.data import hub
 from vlfast.data.files import read_json
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
 from vlfast.data.tokenizer import Tokenizer
+from vlfast.engine.checkpoints import BEST, behind
 from vlfast.engine.experiment import Experiment
 from vlfast.errors import InputError
 from vlfast.models.change import Change, Code
@@ -122,7 +123,7 @@ def load_checkpoint(
 def load_any(name: str, flag: str) -> Checkpoint:
     """What `load_checkpoint` or else `load_text_encoder` opens. `flag` is for messages."""
     path = Path(name)
-    ours = path.is_file() or (path / "best").is_dir() or describe(path) is not None
+    ours = path.is_file() or behind(path / BEST).is_dir() or describe(path) is not None
     return load_checkpoint(path) if ours else load_text_encoder(name, flag)
 
 

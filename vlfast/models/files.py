@@ -15,6 +15,7 @@ from torch import Tensor
 from vlfast.console import refuse_credentials
 from vlfast.data.files import read_json
 from vlfast.data.saving import replacing
+from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
@@ -23,9 +24,9 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 def find_checkpoint(path: Path) -> Path:
     """The folder or the released file that a user means. A run folder stands for its best/."""
-    if (path / "best").is_dir():
-        return path / "best"
-    if not path.exists():
+    if (best := behind(path / BEST)).is_dir():
+        return best
+    if not (path := behind(path)).exists():
         refuse_credentials(path, "The checkpoint")
         raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
     return path.parent if path.name == WEIGHTS and describe(path.parent) is not None else path
