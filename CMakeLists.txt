@@ -55,19 +55,29 @@ endif()
 if(VLFAST_CUDA)
   # "native" fails without a GPU. sm_80 code runs on every 8.x card; its PTX serves later ones.
   # 90a has Hopper's own instructions, which csrc/feed_forward needs.
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+  set(architectures 80 90a-real)
+  if(CMAKE_CUDA_ARCHITECTURES)
+    set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+  elseif(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+    set(architectures $ENV{CUDAARCHS})
   endif()
+  # CMake tries nvcc on these, and a recent one refuses the oldest architectures.
+  set(CMAKE_CUDA_ARCHITECTURES 80)
+  unset(ENV{CUDAARCHS})
   include(CheckLanguage)
   check_language(CUDA)
 endif()
 
 if(VLFAST_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
+  include(cmake/architectures.cmake)
+  supported_architectures(supported ${architectures})
+endif()
+
+if(supported)
   find_package(CUDAToolkit REQUIRED)
   target_sources(_C PRIVATE ${cuda_sources})
-  set_target_properties(_C PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES
-                                                       "${CMAKE_CUDA_ARCHITECTURES}")
+  set_target_properties(_C PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES "${supported}")
   target_compile_definitions(_C PRIVATE VLFAST_WITH_CUDA)
   target_link_libraries(_C PRIVATE CUDA::cudart_static)
 else()

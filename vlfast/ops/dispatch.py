@@ -144,8 +144,15 @@ def _enqueue(kernel: str, device: torch.device, arguments: tuple[Any, ...]) -> N
 def _device_obstacle(device: torch.device) -> str | None:
     import torch
 
-    if not extension.has_cuda:
-        return "vlfast was built without nvcc"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs compute capability 8.0 or later"
+    if not extension.has_cuda:
+        return "vlfast was built without nvcc, or for no architecture from 80 on"
+    try:
+        _enqueue("probe", device, ())
+    except RuntimeError as error:
+        return (
+            f"vlfast's CUDA build does not suit this driver or card ({error}). Reinstall it with "
+            "an nvcc no newer than the driver's CUDA, and with the card in CUDAARCHS"
+        )
     return None

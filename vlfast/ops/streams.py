@@ -46,7 +46,7 @@ def exclusive(owner: object, device: torch.device) -> torch.cuda.Stream:
 
 def _unused(device: torch.device) -> torch.cuda.Stream:
     for _ in range(2):
-        taken = [stream for held in (*_kept.values(), _lent) for stream in held.values()]
+        taken = [*_lent.values(), *(one for known in _kept.values() for one in known.values())]
         for _ in range(POOL_SIZE):
             if (stream := torch.cuda.Stream(device)) not in taken:
                 return stream

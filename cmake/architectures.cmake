@@ -1,0 +1,21 @@
+# Sets `result` to those of the given CUDA architectures that the kernels support: 80 and later,
+# which have bf16 tensor cores and asynchronous copies. Call it after enable_language(CUDA), which
+# finds what "native", "all" and "all-major" stand for.
+function(supported_architectures result)
+  set(wanted ${ARGN})
+  if(wanted MATCHES "^(native|all|all-major)$")
+    string(TOUPPER ${wanted} word)
+    string(REPLACE - _ word ${word})
+    set(wanted ${CMAKE_CUDA_ARCHITECTURES_${word}})
+  endif()
+  set(supported)
+  foreach(architecture IN LISTS wanted)
+    string(REGEX MATCH "^[0-9]+" number "${architecture}")
+    if(number GREATER_EQUAL 80)
+      list(APPEND supported ${architecture})
+    else()
+      message(STATUS "vlfast: no kernels for CUDA architecture ${architecture}: they need 80")
+    endif()
+  endforeach()
+  set(${result} "${supported}" PARENT_SCOPE)
+endfunction()
