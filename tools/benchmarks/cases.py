@@ -63,6 +63,7 @@ CASES = {
     "vcr_embed": "vcr_embed",
     **{f"attention_{use}": "attention" for use in ATTENTION_USES},
     **{name: name for name in ("add_norm", "linear_gelu", "adam", "metrics", "reader", "tsv")},
+    **{f"shard_{kind}": "sharding" for kind in ("text", "tsv", "cc", "vqa", "vcr")},
     "tags": "tags",
     "extraction": "extraction",
     **{f"batches_{name}": "batches" for name in H100_TARGETS},
@@ -70,7 +71,8 @@ CASES = {
     "capped_train_dense_joint": "paths",
     **{f"paths_{name}": "paths" for name in PATHS},
 }
-HOST_ONLY = ("reader", "tsv", "tags", "batches", "text", "cpu")  # --check-gpu leaves these out
+# --check-gpu leaves these out.
+HOST_ONLY = ("reader", "tsv", "shard", "tags", "batches", "text", "cpu")
 
 
 def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:
