@@ -16,6 +16,8 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_configure(config):
+    # The same results on every CPU, in the processes that tests start too. Tests of bf16 name it.
+    os.environ["VLFAST_CPU_PRECISION"] = "float32"
     if workers := getattr(config.option, "numprocesses", None):
         # Workers share the cores, and inherit this before they import torch.
         os.environ.setdefault("OMP_NUM_THREADS", str(max(joblib.cpu_count() // workers, 1)))

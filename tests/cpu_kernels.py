@@ -1,8 +1,11 @@
 """What the tests of the CPU kernels share."""
 
+import platform
+
 import pytest
 import torch
 
+from vlfast.ops import products
 from vlfast.ops.dispatch import extension, kernels
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bf16"])
@@ -17,6 +20,24 @@ def lanes(request, nan_buffers):
     with kernels("fused"):
         yield request.param
     extension.set_cpu_lanes(before)
+
+
+@pytest.fixture(params=["mkl_float32", "onednn_float32", "widened_bf16", "onednn_bf16"])
+def library(request, monkeypatch):
+    """Sends the matrix products to each library in turn, and gives their dtype.
+
+    On a CPU without bf16, torch's own loops stand in for oneDNN's, and nothing is packed.
+    """
+    onednn = "onednn" in request.param
+    dtype = torch.bfloat16 if "bf16" in request.param else torch.float32
+    if onednn and platform.machine() != "x86_64":
+        pytest.skip("oneDNN's ops are used on x86 alone")
+    if dtype == torch.bfloat16 and not products.has_bf16():
+        monkeypatch.setattr(products, "packed_product", lambda weight: None)
+    for name in "has_bf16", "onednn_beats_mkl":
+        monkeypatch.setattr(products, name, lambda: onednn)
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 0)
+    return dtype
 
 
 def assert_within_twice_stock(ours, stock, exact):

@@ -115,14 +115,14 @@ def _same_values_other_gradient(out):
 @pytest.mark.parametrize(
     ("case", "target", "spoil"),
     [
-        ("score_joint", "vlfast.ops.linear.linear_reference", lambda out: 1.05 * out),
+        ("score_joint", "vlfast.ops.products.product", lambda out: 1.05 * out),
         ("score_shared", "vlfast.models.layers.co_attention", lambda o: (o[0], o[1].roll(40, 0))),
         ("text_shared", "vlfast.models.layers.attention", lambda out: out.roll(1, 0)),
         ("vcr_embed", "vlfast.models.layers.attention", lambda out: out.roll(1, 0)),
         ("train_base", "vlfast.models.layers.attention", _same_values_other_gradient),
         ("train_cc", "vlfast.models.layers.attention", _same_values_other_gradient),
-        ("train_vqa", "vlfast.ops.linear.linear_reference", lambda out: 1.05 * out),
-        ("train_dense_shared", "vlfast.ops.linear.linear_reference", lambda out: out * torch.nan),
+        ("train_vqa", "vlfast.ops.products.product", lambda out: 1.05 * out),
+        ("train_dense_shared", "vlfast.ops.products.product", lambda out: out * torch.nan),
         ("attention_regions", "benchmarks.attention.attention", _same_values_other_gradient),
         ("add_norm", "benchmarks.add_norm.add_norm", lambda out: out + 0.01),
         ("linear_gelu", "benchmarks.linear_gelu.linear_gelu", torch.relu),

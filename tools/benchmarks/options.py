@@ -33,7 +33,7 @@ class Options:
     device: str | None = None
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
     precision: Precision = "auto"
-    """Of ours and of the peers. auto is bf16 on a GPU and float32 on a CPU."""
+    """Of ours and of the peers. auto is bf16 on a GPU or CPU that has it, and otherwise float32."""
     kernels: Kernels = "auto"
     """On a GPU: auto uses the kernels that have passed their tests on one, fused uses all of them,
     and stock uses none."""

@@ -1,14 +1,17 @@
 """Choosing a device, its precision and its memory budget."""
 
+import os
 from typing import get_args
 
 import torch
 
 from vlfast.console import say_once
-from vlfast.engine.settings import ScoringPrecision
+from vlfast.engine.settings import Precision, ScoringPrecision
 from vlfast.errors import InputError
+from vlfast.ops import products
 
 CPU_ACTIVATION_BYTES = 4 << 30
+CPU_PRECISION = "VLFAST_CPU_PRECISION"  # the variable that says what auto means on a CPU
 # Each precision of eight bits, with its format and the kind of device that it is for.
 QUANTISED = {"int8": (torch.int8, "cpu"), "fp8": (torch.float8_e4m3fn, "cuda")}
 
@@ -58,9 +61,17 @@ def compute_dtype(precision: ScoringPrecision, device: torch.device) -> torch.dt
     if precision not in (known := get_args(ScoringPrecision)):
         raise InputError(f"The precision must be one of {', '.join(known)}, not {precision!r}.")
     if precision == "auto" or precision in QUANTISED:
-        capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        precision = "bf16" if capable else "float32"
+        precision = "bf16" if _prefers_bf16(device) else "float32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def _prefers_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    chosen = os.environ.get(CPU_PRECISION) or "auto"
+    if chosen not in get_args(Precision):
+        raise InputError(f"{CPU_PRECISION} must be auto, bf16 or float32, not {chosen!r}.")
+    return products.has_bf16() if chosen == "auto" else chosen == "bf16"
 
 
 def quantised_format(precision: ScoringPrecision, device: torch.device) -> torch.dtype | None:

@@ -53,9 +53,9 @@ class Runtime:
     timeout_minutes: float = 30.0
     """How long a rank waits for another before it stops, as after a lost node or link."""
     precision: ScoringPrecision = "auto"
-    """Of matrix products and activations. auto is bf16 on a GPU and float32 on a CPU. int8 is for
-    scoring on a CPU: it rounds the factors of the largest products, and is otherwise like auto.
-    fp8 is the same for a GPU."""
+    """Of matrix products and activations. auto is bf16 on a GPU or CPU that has it, and otherwise
+    float32. int8 is for scoring on a CPU: it is auto with the largest products in eight bits. fp8
+    is the same for a GPU."""
     kernels: Kernels = "auto"
     """auto uses the CPU's kernels, or on a GPU those that have passed their tests on one. fused
     uses all of them and forbids the fallback, and stock uses none."""

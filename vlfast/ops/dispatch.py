@@ -26,7 +26,9 @@ PASSED_ON_GPU = frozenset(
 )
 
 # The ops that have a kernel for the CPU.
-ON_CPU = frozenset({"adam", "add_norm", "attention", "dropout", "embed", "ranking"})
+ON_CPU = frozenset(
+    {"adam", "add_norm", "attention", "dropout", "embed", "linear", "lstm", "ranking"}
+)
 
 # Globals, not context variables: autograd recomputes activations on threads of its own.
 _mode: Kernels = "auto"

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlfast.engine.loader import to_device
 from vlfast.engine.task import MixedPrecision
 from vlfast.errors import InputError
+from vlfast.ops.dropout import drop
 from vlfast.ops.linear import head_linear
 from vlfast.ops.lstm import Columns, Packing, lstm
 from vlfast.vcr.cnn.config import CLASS_WIDTH, CLASSES, CnnConfig
@@ -82,7 +82,7 @@ class Recurrence(nn.Module):
         return inputs[0].values
 
     def _drop(self, words: Tensor, packing: Packing) -> Columns:
-        masks = F.dropout(words.new_ones(len(packing.lengths) + 1, words.shape[1]), self.dropout)
+        masks = drop(words.new_ones(len(packing.lengths) + 1, words.shape[1]), self.dropout)
         return Columns(words * masks.index_select(0, packing.sequences))
 
 
@@ -128,7 +128,7 @@ class Model(MixedPrecision):
         compute, precise = self.dtypes
         objects = inputs.objects.to(compute)
         if self.downsample is not None:
-            objects = self.downsample(F.dropout(objects, self.object_dropout, self.training)).relu()
+            objects = self.downsample(drop(objects, self.object_dropout * self.training)).relu()
         objects = objects.to(precise)  # a row's gradient is a sum over many words
         states = []
         for text, encoder in zip(

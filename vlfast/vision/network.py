@@ -79,6 +79,9 @@ def streamline(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     model.to(device, memory_format=torch.channels_last)
     if dtype != torch.float32:
         body.forward = torch.autocast(device.type, dtype)(body.forward)
+        for norm in body.modules() if device.type == "cpu" else ():
+            if isinstance(norm, nn.LayerNorm):  # autocast keeps these in float32 on a GPU alone
+                norm.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     if model.config.model_type == "detr":
         for module in body.modules():
             if isinstance(module, nn.Conv2d | nn.Linear):
