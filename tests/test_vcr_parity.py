@@ -14,7 +14,7 @@ import vlfast
 from vlfast.engine.optimizer import Adam
 from vlfast.engine.task import Group
 from vlfast.errors import InputError
-from vlfast.ops import dispatch
+from vlfast.ops import lstm
 from vlfast.ops.lstm import Columns, Envelope, Packing
 from vlfast.recipes import tabvcr_answer
 from vlfast.vcr.checkpoint import new_model
@@ -63,12 +63,13 @@ class Golden:
 
 
 @pytest.mark.parametrize("filler", [False, True])
-@pytest.mark.parametrize("path", ["stepwise", "cudnn's call"])
+@pytest.mark.parametrize("path", ["stepwise", "cpu_kernel", "cudnn's call"])
 @pytest.mark.parametrize(
     ("head", "mode"), [("tabvcr", "eval"), ("tabvcr", "train"), ("r2c", "eval")]
 )
 def test_logits_gradients_and_buffers(golden, tmp_path, monkeypatch, head, mode, path, filler):
-    monkeypatch.setattr(dispatch, "use_kernel", lambda op, tensor: path != "stepwise")
+    if other := {"stepwise": lstm.lstm_reference, "cudnn's call": lstm._lstm_cudnn}.get(path):
+        monkeypatch.setattr(lstm, "lstm_cpu", other)
     case = Golden(golden, head, tmp_path)
     model = case.model.train(mode == "train")
     logits, loss = case.run(filler)

@@ -87,7 +87,8 @@ def test_shards_stay_resident_only_if_they_fit(data, monkeypatch, capsys):
 @pytest.mark.parametrize(("name", "variant"), VARIANTS)
 def test_a_step_reads_nothing_from_the_device(data, graphed, monkeypatch, name, variant):
     graphed()
-    monkeypatch.setattr(dispatch, "use_kernel", lambda op, tensor: op == "lstm")
+    monkeypatch.setattr(dispatch, "use_kernel", lambda op, *_: op == "lstm")
+    monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
     task, meta = recipe(name, data, resident="never", **variant).task(None), torch.device("meta")
     task.model.to(meta)
     loss = task.losses(to_device(task.passes(0, np.arange(6))[0].batch, meta))["choice"]
