@@ -12,7 +12,7 @@ import joblib
 import torch
 
 from benchmarks import stock, training
-from benchmarks.harness import Bench, Work
+from benchmarks.harness import Bench, Lap, Work
 from benchmarks.report import Row
 from benchmarks.scoring import scorer
 from benchmarks.sizes import describe, text_model
@@ -47,7 +47,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     compiling = copy.copy(bench)
     compiling.compiles = bench.size.name != "tiny"
     peer = training.StockTrainer(compiling, recipe)
-    works = {
+    works: dict[str, Work] = {
         "ours": training.updating(recipe, 1).work,
         "peer": functools.partial(peer.step, peer.batch(0)),
     }
@@ -109,7 +109,7 @@ def _cores(bench: Bench) -> Iterator[Row]:
     items = world.rounds(20)
     laps = {
         "train": training.updating(recipe, 1),
-        "score": (functools.partial(score, items), len(items)),
+        "score": Lap(functools.partial(score, items), len(items)),
     }
     for name, (work, count) in laps.items():
         works = {str(threads): functools.partial(_on_threads, threads, work) for threads in (1, 2)}

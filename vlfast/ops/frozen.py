@@ -38,11 +38,11 @@ def product(weight: Tensor, part: slice) -> Product | None:
     version = 0 if weight.is_inference() else weight._version
     source = weight.device, weight.data_ptr(), version, dispatch.switched_off("linear")
     if frozen.made_from != source:
-        frozen.made_from, frozen.products = source, {}
-    key = part.indices(len(weight))
-    if key not in frozen.products:
-        frozen.products[key] = _prepare(weight.detach()[part], frozen.format)
-    return frozen.products[key]
+        frozen.products, frozen.made_from = {}, source
+    made, key = frozen.products, part.indices(len(weight))  # another thread may replace the dict
+    if key not in made:
+        made[key] = _prepare(weight.detach()[part], frozen.format)
+    return made[key]
 
 
 def _prepare(weight: Tensor, format: torch.dtype | None) -> Product | None:

@@ -33,7 +33,7 @@ class RegionFlags:
     devices: tuple[str, ...] = ()
     """Where the detector runs, such as cuda:0 cuda:1. By default one GPU if there is one."""
     precision: Precision = "auto"
-    """The detector's. auto is bf16 on a GPU that has it, and otherwise float32."""
+    """The detector's. auto is bf16 on a GPU or CPU that has it, and otherwise float32."""
 
     def __post_init__(self) -> None:
         if self.features and self.images:
