@@ -215,7 +215,7 @@ def small(downloads, tools, tmp_path, monkeypatch):
             monkeypatch.setitem(pkgutil.resolve_name(name), split, size)
     # Of a command's cases only the first runs, since test_bench runs them all.
     select = pkgutil.resolve_name("bench.select")
-    monkeypatch.setattr("bench.select", lambda prefixes: select(prefixes)[:1])
+    monkeypatch.setattr("bench.select", lambda *given: select(*given)[:1])
     monkeypatch.setattr("scale.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
 
 

@@ -183,5 +183,6 @@ def _write(
         "image_id": image_ids[order],
         "start": offsets[:-1] - offsets[firsts][samples],  # among the sample's tokens
         "length": np.diff(offsets),
-    } | {name: column[order] for name, column in columns.items()}
+    }
+    items |= {name: column[order] for name, column in columns.items()}
     return writer.finish(method, {TABLE: items}, tokenizer, source.feature_source, details)
