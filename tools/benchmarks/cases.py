@@ -26,7 +26,7 @@ VCR_TARGETS = {  # questions/s, with the shards resident
     "vcr_score_rationale": 60_000,
 }
 ATTENTION_USES = ("joint_text", "regions", "shared_text", "co_joint", "co_shared")
-CPU_SCORED = ("minilm", "minilm_long", "bert", "bert_short")
+CPU_SCORED = ("minilm", "minilm_short", "minilm_long", "bert")
 CPU_TRAINED = ("minilm", "minilm_joint", "minilm_dense", "bert", "two_stream")
 # The fast paths that are switched off in turn, under the workload that leans on them most.
 PATHS = {

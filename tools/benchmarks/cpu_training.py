@@ -1,4 +1,4 @@
-"""Training on a CPU, against compiled stock PyTorch and against the CPU's own matrix product.
+"""Training on a CPU, against stock PyTorch, compiled or not, and against the CPU's own matrix product.
 
 The case cpu_cores gives what a second core adds, to training and to scoring.
 """
@@ -21,15 +21,15 @@ from vlfast.console import say
 from vlfast.ops import products
 from vlfast.visdial.settings import VisDialRecipe
 
-# By case: the recipe, with an update of about one pass, and the language-only model, if any.
+# By case: the recipe, with an update of at most one pass, and the language-only model, if any.
 CASES = {
-    "cpu_train_minilm": (replace(recipes.visdial_text_fast(), batch_size=6), "minilm"),
+    "cpu_train_minilm": (replace(recipes.visdial_text_fast(), batch_size=5), "minilm"),
     "cpu_train_minilm_joint": (replace(recipes.visdial_text(), batch_size=16), "minilm"),
     "cpu_train_minilm_dense": (
-        replace(recipes.visdial_dense(), attention="shared", batch_size=6),
+        replace(recipes.visdial_dense(), attention="shared", batch_size=3),
         "minilm",
     ),
-    "cpu_train_bert": (replace(recipes.visdial_text_fast(), batch_size=4), "bert"),
+    "cpu_train_bert": (replace(recipes.visdial_text_fast(), batch_size=2), "bert"),
     "cpu_train_two_stream": (replace(recipes.visdial_fast(), batch_size=6), None),
 }
 PRODUCT = 2048, 768, 3072  # rows, inputs and outputs
@@ -47,22 +47,24 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     compiling = copy.copy(bench)
     compiling.compiles = bench.size.name != "tiny"
     peer = training.StockTrainer(compiling, recipe)
-    works: dict[str, Work] = {
-        "ours": training.updating(recipe, 1).work,
-        "peer": functools.partial(peer.step, peer.batch(0)),
-    }
+    passes, compiled = peer.batch(0), f"{stock.NAME}, compiled"
+    works: dict[str, Work] = {"ours": training.updating(recipe, 1).work}
+    if compiling.compiles:
+        works[compiled] = functools.partial(peer.step, passes)
     for work in works.values():  # compiles, and touches the optimisers' memory
         work()
+    works[stock.NAME] = functools.partial(peer.step, passes, stock.Stock(peer.model, bench.dtype))
     rate = _product_rate(bench)
     seconds = bench.race(works)
+    fastest = min(works.keys() - {"ours"}, key=seconds.__getitem__)  # compiling does not always pay
 
     row = Row(
         name,
         "cpu",
         "rounds/s",
         recipe.batch_size / seconds["ours"],
-        stock.NAME + ", compiled" * compiling.compiles,
-        recipe.batch_size / seconds["peer"],
+        fastest,
+        recipe.batch_size / seconds[fastest],
         target_ratio=PEER_TARGET,
         useful_tflops=peer.flops / seconds["ours"] / 1e12,
         sizes=describe(peer.model.config) | {"batch": recipe.batch_size},

@@ -217,8 +217,8 @@ class StockTrainer:
         padded: Any = pad(chunk.inputs)
         return replace(chunk, inputs=padded)
 
-    def step(self, passes: list[Pass[Any]]) -> None:
-        self._backward(passes, self._tuned)
+    def step(self, passes: list[Pass[Any]], model: stock.Stock | None = None) -> None:
+        self._backward(passes, model or self._tuned)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
