@@ -34,8 +34,7 @@ class Head {
         // Rows of 64 or 128 floats would share a few of the cache's sets.
         stride_(whole_vectors(width_) + (width_ % 64 ? 0 : 16)),
         scale_(1 / __builtin_sqrtf(static_cast<float>(width_))),
-        memory_(int64_t{most_keys} * (2 * stride_ + kBlock) * (1 + backward) +
-                kBlock * stride_ * (3 + 2 * backward)),
+        memory_(int64_t{most_keys} * (2 * stride_ + kBlock) * (1 + backward) + kBlock * stride_),
         lookahead_(width_ * (problem.bf16 ? 2 : 4)) {
     float* next = memory_.data;
     const auto take = [&](int64_t rows, int64_t stride) {
@@ -43,11 +42,10 @@ class Head {
       return Vectors{next - rows * stride, stride};
     };
     k_ = take(most_keys, stride_), v_ = take(most_keys, stride_), p_ = take(most_keys, kBlock);
-    q_ = take(kBlock, stride_), result_ = take(kBlock, stride_), q_t_ = take(stride_, kBlock);
+    work_ = take(kBlock, stride_);
     if (!backward) return;
     d_k_ = take(most_keys, stride_), d_v_ = take(most_keys, stride_);
     d_s_ = take(most_keys, kBlock);
-    d_out_ = take(kBlock, stride_), d_out_t_ = take(stride_, kBlock);
   }
 
   // `next` is the task whose head number `next_head` will follow, if any.
@@ -59,10 +57,10 @@ class Head {
       copy_in(io_.k, segment.keys, k_.from_row(segment.copied_at));
       copy_in(io_.v, segment.keys, v_.from_row(segment.copied_at));
     }
-    if (backward_) {
-      const int64_t bytes = (common + size(task.own)) * stride_ * sizeof(float);
-      __builtin_memset(d_k_.data, 0, bytes);
-      __builtin_memset(d_v_.data, 0, bytes);
+    if (backward_) {  // the first block writes the common keys' sums afresh
+      const int64_t bytes = size(task.own) * stride_ * sizeof(float);
+      __builtin_memset(d_k_.row(common), 0, bytes);
+      __builtin_memset(d_v_.row(common), 0, bytes);
     }
 
     const int most = size(task.own) ? kOwnBlock : kBlock;
@@ -125,8 +123,7 @@ class Head {
     const int common = size(task_.common);
     segments_[0] = {task_.common, 0, 0};
     segments_[1] = {span, size(span) ? common + span.start - task_.own.start : 0, common};
-    copy_in(io_.q, queries, q_);
-    pair_with_keys(q_, q_t_, k_, p_);
+    pair_with_keys(io_.q, k_, p_);
   }
 
   void forward_block() {
@@ -140,12 +137,11 @@ class Head {
       store(factors + lane, problem_.dropout.scale / sum.by_lane());
     }
     sum_over_keys(p_, v_);
-    copy_out(result_, queries_, io_.out, factors);
+    copy_out(work_, queries_, io_.out, factors);
   }
 
   void backward_block() {
-    copy_in(io_.out, queries_, d_out_);
-    pair_with_keys(d_out_, d_out_t_, v_, d_s_);
+    pair_with_keys(io_.out, v_, d_s_);
     const int keys = segments_[1].scored_at + size(segments_[1].keys);
     const float keep_scale = problem_.dropout.scale, d_scale = keep_scale * scale_;
     for (int lane = 0; lane < size(queries_); lane += kLanes) {
@@ -167,9 +163,9 @@ class Head {
       }
     }
     sum_over_keys(d_s_, k_);
-    copy_out(result_, queries_, io_.d_q);
-    sum_over_queries(d_s_, q_, d_k_);
-    sum_over_queries(p_, d_out_, d_v_);
+    copy_out(work_, queries_, io_.d_q);
+    sum_over_queries(d_s_, io_.q, d_k_);
+    sum_over_queries(p_, io_.out, d_v_);
   }
 
   // Calls visit(score, its row's offset, exp(score - the largest), whether dropout keeps it) for
@@ -215,22 +211,26 @@ class Head {
     (size(task_.queries) <= 4 ? multiply_finely : multiply)(factors, columns, lookahead_);
   }
 
-  // pairs [keys, queries] = keys · rowsᵀ, by way of `turned`.
-  void pair_with_keys(Vectors rows, Vectors turned, Vectors keys, Vectors pairs) {
+  // pairs [keys, queries] = keys · the block's rows of `source`, transposed.
+  void pair_with_keys(Matrix source, Vectors keys, Vectors pairs) {
     const int count = size(queries_), width = width_;
-    const int64_t spare = (whole_vectors(count) - count) * rows.stride;
-    __builtin_memset(rows.row(count), 0, spare * sizeof(float));
-    for (int row = 0; row < count; row += kLanes) {
-      for (int column = 0; column < width; column += kLanes) {
-        Floats square[kLanes];
+    const Vectors turned = {work_.data, kBlock};
+    with_type(problem_.bf16, [&](auto type) {
+      for (int row = 0; row < count; row += kLanes) {
+        const decltype(type)* rows[kLanes];  // spare lanes repeat the last query
+        for (int i = 0; i < kLanes; ++i) {
+          rows[i] = head_of(source, queries_.start + (row + i < count ? row + i : count - 1), type);
+        }
+        for_vectors(width, [&](int column, auto columns) {
+          Floats square[kLanes];
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = load(rows.row(row + i) + column);
-        transpose(square);
+          for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + column, columns);
+          transpose(square);
 #pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i)
-          store(turned.data + (column + i) * kBlock + row, square[i]);
+          for (int i = 0; i < kLanes; ++i) store(turned.row(column + i) + row, square[i]);
+        });
       }
-    }
+    });
     for (const Segment& segment : segments_) {
       const Scalars left = keys.from_row(segment.copied_at).scalars();
       product({left, turned, pairs.from_row(segment.scored_at), size(segment.keys), width, false},
@@ -238,20 +238,22 @@ class Head {
     }
   }
 
-  // result_ = pairsᵀ · keys.
+  // work_ = pairsᵀ · keys.
   void sum_over_keys(Vectors pairs, Vectors keys) {
     for (const Segment& segment : segments_) {
       product({pairs.from_row(segment.scored_at).transposed(), keys.from_row(segment.copied_at),
-               result_, size(queries_), size(segment.keys), segment.scored_at > 0},
+               work_, size(queries_), size(segment.keys), segment.scored_at > 0},
               width_);
     }
   }
 
-  // sums += pairs · rows.
-  void sum_over_queries(Vectors pairs, Vectors rows, Vectors sums) {
+  // sums += pairs · the block's rows of `source`.
+  void sum_over_queries(Vectors pairs, Matrix source, Vectors sums) {
+    copy_in(source, queries_, work_);
     for (const Segment& segment : segments_) {
-      product({pairs.from_row(segment.scored_at).scalars(), rows, sums.from_row(segment.copied_at),
-               size(segment.keys), size(queries_), true},
+      const bool add = segment.scored_at > 0 || queries_.start > task_.queries.start;
+      product({pairs.from_row(segment.scored_at).scalars(), work_, sums.from_row(segment.copied_at),
+               size(segment.keys), size(queries_), add},
               width_);
     }
   }
@@ -305,9 +307,8 @@ class Head {
   Segment segments_[2];
   int32_t own_starts_[kBlock], own_ends_[kBlock];
   uint32_t states_[kBlock];
-  Vectors q_, d_out_, result_;  // [queries, width]
-  Vectors q_t_, d_out_t_;       // [width, queries]
-  Vectors p_, d_s_;             // [keys, queries]
+  Vectors work_;     // [queries, width] or its transpose, for one product at a time
+  Vectors p_, d_s_;  // [keys, queries]
 };
 
 }  // namespace

@@ -64,7 +64,7 @@ class Lookahead {
 };
 
 // A tile of the result stays in registers, beside one row of the right matrix and one scalar.
-#if defined(__AVX512F__) || defined(__aarch64__)
+#if VLFAST_LANES == 16 || defined(__aarch64__)  // with 32 registers
 constexpr int kTileVectors = 4, kTileSums = 24;
 #else
 constexpr int kTileVectors = 3, kTileSums = 12;
