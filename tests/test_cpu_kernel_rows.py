@@ -1,5 +1,8 @@
 """The CPU kernels that work row by row: add_norm, embed, GELU and dropout."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
@@ -242,6 +245,18 @@ def test_threads_change_no_bit(lanes, monkeypatch, dtype):
             drop(grad, 0.1),
         ],
     )
+
+
+def test_kernels_start_threads_of_their_own_where_no_openmp_is_loaded():
+    program = """
+import ctypes, numpy as np, vlfast._C as extension
+assert not hasattr(ctypes.CDLL(None), "GOMP_parallel")
+x, outs = np.ones((4000, 200), np.float32), np.zeros((2, 4000, 200), np.float32)
+for threads, out in zip((1, 3), outs):
+    extension.bias_gelu_forward_cpu(x.ctypes.data, 0, out.ctypes.data, *x.shape, False, threads)
+assert outs.all() and (outs[0] == outs[1]).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_widest_vectors_are_the_default_and_no_others_can_be_forced():

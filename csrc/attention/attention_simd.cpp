@@ -185,7 +185,8 @@ class Head {
     const auto ends = read<Ints>(own_ends_ + lane, Whole{});
     float* score = scores + own.scored_at * kBlock;
     for (int key = own.keys.start; key < own.keys.end; ++key, score += kBlock) {
-      const Floats seen = (starts <= key) & (key < ends) ? load(score) : splat(-kInfinity);
+      const Ints owns = (starts <= key) & (key < ends);
+      const Floats seen = owns ? load(score) : splat(-kInfinity);
       store(score, seen);
       top = larger(seen, top);
     }
