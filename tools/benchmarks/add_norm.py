@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -45,4 +46,5 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     forward = {label: functools.partial(op, *inputs, EPS, 0.0) for label, op in ops.items()}
     both = {label: functools.partial(train, op, inputs, DROPOUT) for label, op in ops.items()}
     for suffix, works in ("", forward), ("_backward", both):
-        yield bench.op_row(name + suffix, works, {"rows": rows, "width": width})
+        row = bench.op_row(name + suffix, works, {"rows": rows, "width": width})
+        yield replace(row, target_ratio=1.0)  # it has a kernel on a CPU too

@@ -81,10 +81,6 @@ class Bench:
         """Whether the workloads are those that the absolute targets describe."""
         return self.on_gpu and self.size is SIZES["full"] and self.world.has_images
 
-    @property
-    def op_note(self) -> str:
-        return "" if self.on_gpu else "On a CPU this op is vlfast's stock fallback."
-
     def reset(self) -> None:
         """Frees what earlier work left, and starts `peak_gb` afresh."""
         torch.manual_seed(0)
@@ -180,7 +176,6 @@ class Bench:
             target_ratio=1.0 if self.on_gpu else None,
             useful_tflops=flops / times["ours"] / 1e9 if flops else None,
             sizes=sizes,
-            note=self.op_note,
         )
 
     def budget_row(
