@@ -284,7 +284,8 @@ def terminated_in_validation():
 
 
 def test_sigterm_in_a_validation_keeps_the_save_before_it(flags, tmp_path):
-    statuses, _ = run(2, tmp_path, command, "train", flags(), terminated_in_validation)
+    arguments = flags("--no-validate-start")
+    statuses, _ = run(2, tmp_path, command, "train", arguments, terminated_in_validation)
     assert statuses == [1, 128 + signal.SIGTERM]
     assert saved_step(tmp_path / "run") == 3
 

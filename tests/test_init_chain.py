@@ -57,7 +57,7 @@ def stage(tmp_path, capsys):
             assert listed("Carried over", weight) == kept
             assert listed("Dropped", weight) == (weight in before and not kept)
             assert listed("New", weight) == (weight in start and not kept)
-        train(name, settings)
+        train(name, replace(settings, validate_start=False))  # so that best/ is the trained step
         return tmp_path / name, report["Dropped"], report["New"]
 
     return run
