@@ -38,7 +38,8 @@ def train(name: str, recipe: Training) -> dict[str, float]:
         with kernels(recipe.kernels):
             if demo:
                 recipe = _demo(name, recipe, out / DEMO, stage, resumes=run.start is not None)
-            metrics = Trainer(recipe.task(run.start and run.start.folder), recipe, run).train()
+            task = recipe.task(run.start.folder if run.start else None)
+            metrics = Trainer(task, recipe, run).train()
     say(f"The run is in {out}.")
     return metrics
 

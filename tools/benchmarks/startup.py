@@ -25,7 +25,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     same = "data", "train_split", "val_split", "init", "images", "device", "precision", "kernels"
     flags = {field: getattr(recipe, field) for field in same}
     flags |= {"recipe": "visdial_base", "out": out, "batch_size": rounds, "max_steps": 1}
-    command = [sys.executable, "-m", "vlfast.train"]
+    command = [sys.executable, "-m", "vlfast.train", "--no-validate-start"]
     command += [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
 
     def logged() -> str:

@@ -11,7 +11,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,7 +115,10 @@ class Checkpoints:
         self._prune(last)
 
     def add_validation(
-        self, metrics: dict[str, float], others: dict[str, Callable[[Path], None]], scheduled: bool
+        self,
+        metrics: dict[str, float],
+        others: Mapping[str, Callable[[Path], None]],
+        scheduled: bool,
     ) -> None:
         """Gives the last checkpoint its metrics, and other files by their names and writers."""
         last = self.last()
