@@ -23,9 +23,8 @@ from vlfast.visdial.annotations import read_dialogs
 
 BATCHES = [
     "data.features.IMAGES_AT_ONCE",
-    "data.conversion.IMAGES_AT_ONCE",
     "data.conversion.TEXTS_AT_ONCE",
-    "data.conversion.TEXT_SAMPLES_AT_ONCE",
+    "data.conversion.SAMPLES_AT_ONCE",
     "visdial.annotations.DIALOGS_AT_ONCE",
     "visdial.sharding.CHUNK",
     "pretrain.sharding.LABELLED_AT_ONCE",

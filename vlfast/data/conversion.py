@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress
-from vlfast.data.features import IMAGES_AT_ONCE, ImageFeatures, Members, RegionSource
+from vlfast.data.features import ImageFeatures, Members, RegionSource
 from vlfast.data.samples import Sample
 from vlfast.data.tokenizer import Tokenizer
 from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter
 
 TEXTS_AT_ONCE = 2048
-TEXT_SAMPLES_AT_ONCE = 64
+# A worker's batch: enough to stay busy while a shard is synced, in bounded memory.
+SAMPLES_AT_ONCE, BYTES_AT_ONCE = 256, 4 << 20
 
 
 def word_pieces(
@@ -44,9 +45,9 @@ def write_samples(
     """Appends `make(number, regions)` for each number that a resumed conversion has left."""
     samples: Generator[Sample, None, None]
     if source is None:
-        samples = in_order(lambda n: make(n, {}), numbers, TEXT_SAMPLES_AT_ONCE)
+        samples = _on_all_cores(lambda n: make(n, {}), numbers)
     elif isinstance(source, ImageFeatures):
-        samples = in_order(lambda n: make(n, source.read(n)), numbers, IMAGES_AT_ONCE)
+        samples = _on_all_cores(lambda n: make(n, source.read(n)), numbers)
     else:  # a detector, which has workers of its own
         images = enumerate(source.starting_at(numbers.start), numbers.start)
         samples = (make(*image) for image in images)
@@ -54,3 +55,10 @@ def write_samples(
         for sample in samples:
             writer.append(sample)
             advance()
+
+
+def _on_all_cores(make: Callable[[int], Sample], numbers: range) -> Generator[Sample, None, None]:
+    if numbers:
+        yield (first := make(numbers[0]))
+        batch = min(SAMPLES_AT_ONCE, 1 + BYTES_AT_ONCE // len(first.content))
+        yield from in_order(make, numbers[1:], batch)

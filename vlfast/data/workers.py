@@ -28,7 +28,7 @@ R = TypeVar("R")
 
 MOST_WORKERS = 32  # the caller takes in no more than these make
 WORTH_A_WORKER = 4  # batches
-SLOTS = 3  # finished batches that a worker may hold for the caller
+SLOTS = 4  # finished batches that a worker may hold for the caller
 
 
 def cores() -> int:
