@@ -7,6 +7,8 @@ from unittest.mock import patch
 import joblib
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 MOST_WORKERS = 8  # each holds torch, and some tests start more processes
 
 
@@ -95,7 +97,7 @@ def nan_buffers():
 @pytest.fixture(scope="session")
 def shards(tmp_path_factory):
     """A small random data set with train, val and test splits. Leave it unchanged."""
-    from helpers import write_split
+    from support.helpers import write_split
 
     data = tmp_path_factory.mktemp("shards")
     for seed, split in enumerate(["train", "val", "test"]):
@@ -106,7 +108,7 @@ def shards(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random two-stream checkpoint that suits `shards`."""
-    from helpers import write_checkpoint
+    from support.helpers import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 

@@ -17,7 +17,7 @@ OPS = [["attention_kernel"], ["adam", "add_norm", "embed"], ["linear", "metrics"
 def test_kernels_are_clean(tool, ops):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--kernel-name", "kns=vlfast", "--report-api-errors", "no"]
-    tests = [Path(__file__).with_name(f"test_{op}.py") for op in ops]
+    tests = [Path(__file__).parent / "ops" / f"test_{op}.py" for op in ops]
     wanted = "cuda and not graph"  # capture needs the caching allocator
     if tool == "racecheck":  # which itself fails on cuBLAS's products
         wanted += " and not stock_products and (not test_linear or alone)"

@@ -10,7 +10,7 @@ import safetensors.numpy
 import tyro
 
 from vlfast.data.checksums import Checksums
-from vlfast.data.files import file_sha256
+from vlfast.data.files.documents import file_sha256
 from vlfast.data.index import CHECKSUMS
 from vlfast.data.manifest import FORMAT_VERSION, INDEX, MANIFEST, Manifest, Shard, shard_name
 from vlfast.data.order import Order

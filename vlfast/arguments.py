@@ -11,8 +11,8 @@ import msgspec
 import tyro
 
 from vlfast.console import refuse_credentials
-from vlfast.data.address import Address
-from vlfast.data.files import read_toml
+from vlfast.data.files.documents import read_toml
+from vlfast.data.remote.address import Address
 from vlfast.engine import experiment
 from vlfast.engine.run_config import EarlierTry, as_meant, from_toml, plain
 from vlfast.engine.settings import REMOTE_WINDOW, Training

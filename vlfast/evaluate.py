@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import tyro
 
 from vlfast.console import format_metrics, run_command, say
-from vlfast.data.address import Location
-from vlfast.data.saving import json_bytes
+from vlfast.data.files.saving import json_bytes
+from vlfast.data.remote.address import Location
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.launch import run_on_ranks, writes
 from vlfast.engine.settings import Data, Runtime

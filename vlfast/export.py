@@ -20,7 +20,7 @@ class Export:
 
 
 def run(settings: Export) -> None:
-    from vlfast.models.files import describe, find_checkpoint
+    from vlfast.checkpoint.files import describe, find_checkpoint
 
     folder = find_checkpoint(settings.checkpoint)
     if (description := describe(folder)) is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import tyro
 
 from vlfast.console import run_command, say
-from vlfast.data.saving import replacing
+from vlfast.data.files.saving import replacing
 from vlfast.errors import InputError
 
 SEAL = b"\n<!-- vlfast "  # a page ends in this and the hash of the rest

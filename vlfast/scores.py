@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.files import listing
-from vlfast.data.saving import json_bytes, replacing
+from vlfast.data.files.documents import listing
+from vlfast.data.files.saving import json_bytes, replacing
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1

@@ -8,10 +8,10 @@ from typing import Annotated
 import tyro
 
 from vlfast.console import run_command
-from vlfast.data.address import NOT_A_FOLDER
+from vlfast.data.remote.address import NOT_A_FOLDER
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.errors import InputError
-from vlfast.vcr.inputs import VcrInputs
+from vlfast.vcr.prepare.flags import VcrInputs
 from vlfast.vision.flags import RegionFlags
 
 
@@ -35,7 +35,7 @@ def visdial(
         text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
         overwrite: Replace the split if it exists, once the new one is complete.
     """
-    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.data.text.tokenizer import Tokenizer
     from vlfast.visdial.sharding import shard_visdial
 
     tokenizer = Tokenizer.load(text_encoder)
@@ -45,7 +45,7 @@ def visdial(
 
 def vcr(inputs: Annotated[VcrInputs, tyro.conf.arg(name="")]) -> None:
     """Shards one split of Visual Commonsense Reasoning."""
-    from vlfast.vcr.conversion import shard_vcr
+    from vlfast.vcr.prepare.sharding import shard_vcr
 
     shard_vcr(inputs)
     _report(inputs.out, inputs.split)
@@ -69,7 +69,7 @@ def cc(
         text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
         overwrite: Replace the split if it exists, once the new one is complete.
     """
-    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.data.text.tokenizer import Tokenizer
     from vlfast.pretrain.sharding import shard_cc
 
     shard_cc(captions, out, split, Tokenizer.load(text_encoder), regions, overwrite)
@@ -102,7 +102,7 @@ def vqa(
         text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
         overwrite: Replace the split if it exists, once the new one is complete.
     """
-    from vlfast.data.tokenizer import Tokenizer
+    from vlfast.data.text.tokenizer import Tokenizer
     from vlfast.pretrain.sharding import shard_vqa
 
     tokenizer = Tokenizer.load(text_encoder)

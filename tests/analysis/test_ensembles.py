@@ -5,16 +5,16 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import helpers
 import numpy as np
 import pytest
 import torch
-from score_files import OPTIONS, made_up, saved
+from support import helpers
+from support.score_files import OPTIONS, made_up, saved
 
 from vlfast.analysis import compare, intervals
 from vlfast.analysis.saved import load_scores
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.scores import sample

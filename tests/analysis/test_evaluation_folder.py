@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from score_files import made_up, saved
+from support.score_files import made_up, saved
 
 from vlfast import export, report
 from vlfast.analysis.folder import NAMES, RECORD

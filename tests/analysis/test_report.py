@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import vcr_helpers
-from helpers import read_log, recipe
-from score_files import OPTIONS, made_up, saved
+from support import vcr_helpers
+from support.helpers import read_log, recipe
+from support.score_files import OPTIONS, made_up, saved
 
 from vlfast import evaluate, report
 from vlfast.analysis import compare, published

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, recipe, write_checkpoint, write_split
 from safetensors.torch import load_file, save_file
+from support.helpers import TINY, TOKENIZER, recipe, write_checkpoint, write_split
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import (
     Checkpoint,

@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, recipe, write_checkpoint
-from pretrain_helpers import ANSWERS, write_cc, write_json, write_vqa
 from safetensors.torch import load_file
-from test_parity import close, inputs
+from support.helpers import TINY, TOKENIZER, recipe, write_checkpoint
+from support.parity import close, inputs
+from support.pretrain_helpers import ANSWERS, write_cc, write_json, write_vqa
 
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, load_text_encoder

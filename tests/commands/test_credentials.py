@@ -12,9 +12,9 @@ import tomli_w
 from vlfast import recipes
 from vlfast.console import run_command
 from vlfast.credentials import may_hold_credentials
-from vlfast.data import download
-from vlfast.data.address import Address, locate
 from vlfast.data.reader import Split
+from vlfast.data.remote import download
+from vlfast.data.remote.address import Address, locate
 from vlfast.errors import InputError
 from vlfast.visdial import Ranker
 

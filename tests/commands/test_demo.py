@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import read_log
+from support.helpers import read_log
 
 from vlfast.arguments import parse_recipe
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.evaluate import Evaluation, run
 from vlfast.models.demo import FEATURE_SOURCE
 from vlfast.train import train

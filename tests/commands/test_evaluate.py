@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import OPTIONS, TINY, write_checkpoint, write_split
 from safetensors.torch import load_file, save_file
+from support.helpers import OPTIONS, TINY, write_checkpoint, write_split
 
+from vlfast.data.features.regions import region_rows
 from vlfast.data.reader import Split
-from vlfast.data.regions import region_rows
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.visdial import Ranker, Regions

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-import processes
 import pytest
 import torch
-from helpers import OPTIONS, gradients, read_log, updates, write_checkpoint
 from safetensors.torch import load_file
-from test_fused_model import Rerun, sized
+from support import processes
+from support.fused import Rerun, sized
+from support.helpers import OPTIONS, gradients, read_log, updates, write_checkpoint
 
 from vlfast import evaluate
 from vlfast.arguments import parse_recipe
@@ -23,7 +23,7 @@ from vlfast.train import train
 from vlfast.visdial import Ranker
 from vlfast.visdial.losses import Rounds
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 LISTWISE, DEEP_HEAD = f"{EXAMPLES}/listwise.py:listwise", f"{EXAMPLES}/deep_head.py:deep_head"
 
 HEADER = """

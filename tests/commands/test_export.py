@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import vcr_helpers
-from helpers import TINY, TOKENIZER, write_checkpoint
 from safetensors.torch import load_file
+from support import vcr_helpers
+from support.helpers import TINY, TOKENIZER, write_checkpoint
 
 from vlfast import evaluate, export
 from vlfast.data.sources import VISUAL_GENOME

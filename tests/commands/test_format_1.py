@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import read_log
+from support.helpers import read_log
 
 from vlfast import report
 from vlfast.analysis.saved import load_scores

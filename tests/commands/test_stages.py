@@ -3,12 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-import helpers
 import pytest
 import torch
-import vcr_helpers
-from pretrain_helpers import vqa_records, write_cc, write_vqa
 from safetensors.torch import load_file
+from support import helpers, vcr_helpers
+from support.pretrain_helpers import vqa_records, write_cc, write_vqa
 
 from vlfast import evaluate, export
 from vlfast.arguments import parse_recipe

@@ -9,40 +9,18 @@ import time
 from functools import partial
 
 import pytest
-import torch
-from helpers import VISDIAL_RECIPES, read_log, write_split
 from safetensors.torch import load_file
+from support.helpers import VISDIAL_RECIPES, read_log, write_split
+from support.training import assert_same_run, launch
+from support.training import flags as flags
 
 from vlfast.arguments import parse_recipe
 from vlfast.engine.run_folder import RunFolder
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.recipes import RECIPES
-from vlfast.train import train
 from vlfast.visdial import Ranker
 from vlfast.visdial.task import VisDialTask
-
-
-@pytest.fixture
-def flags(shards, tiny):
-    def make(out, *more, name="visdial_base"):
-        common = f"--recipe {name} --batch-size 4 --steps 8 --validate-every 3 --lr 1e-2 --warmup 2"
-        paths = "--data", shards, "--init", tiny, "--out", out
-        return [*common.split(), "--device", "cpu", *map(str, (*paths, *more))]
-
-    return make
-
-
-def launch(arguments):
-    return train(*parse_recipe(arguments))
-
-
-def assert_same_run(one, other):
-    for file in "last/model.safetensors", "last/optimizer.safetensors":
-        torch.testing.assert_close(load_file(one / file), load_file(other / file), rtol=0, atol=0)
-    assert [(r["step"], r["loss"]) for r in read_log(one)] == [
-        (r["step"], r["loss"]) for r in read_log(other)
-    ]
 
 
 @pytest.mark.parametrize("name", VISDIAL_RECIPES)

@@ -6,20 +6,19 @@ import shutil
 from contextlib import suppress
 from dataclasses import asdict
 
-import helpers
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-import vcr_helpers
-from streaming_helpers import serve
-from test_split import SAMPLES, arrays, fill
+from support import helpers, vcr_helpers
+from support.splits import SAMPLES, arrays, fill
+from support.streaming_helpers import serve
 
 from vlfast.data import writer
-from vlfast.data.address import locate
 from vlfast.data.checksums import PAGE, Checksums
 from vlfast.data.manifest import INDEX, MANIFEST, Manifest
 from vlfast.data.reader import Split
+from vlfast.data.remote.address import locate
 from vlfast.data.writer import write_split
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run

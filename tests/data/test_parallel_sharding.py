@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-from data_files import small_dialogs, write_json
-from pretrain_helpers import write_cc, write_vqa
-from test_feature_formats import IDS, LAYOUTS, read, write
-from test_resumed_sharding import Vcr, VisDial, content, interrupt, kept_samples
+from support.conversions import Vcr, VisDial, content, interrupt, kept_samples
+from support.data_files import small_dialogs, write_json
+from support.feature_layouts import IDS, LAYOUTS, read, write
+from support.pretrain_helpers import write_cc, write_vqa
 
 from vlfast.console import say
 from vlfast.data import workers

@@ -4,12 +4,12 @@ import hashlib
 from pathlib import Path
 
 import pytest
-from test_resumed_sharding import Vcr
-from test_split import arrays, fill
+from support.conversions import Vcr
+from support.splits import arrays, fill
 
 from vlfast.data import writer
-from vlfast.data.cache import Cache, Entry
 from vlfast.data.reader import Split
+from vlfast.data.remote.cache import Cache, Entry
 from vlfast.data.writer import write_split
 from vlfast.errors import InputError
 

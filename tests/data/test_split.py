@@ -11,30 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_files import small_tokenizer
+from support.data_files import small_tokenizer
+from support.splits import SAMPLES, arrays, fill
 
 from vlfast.data import shard_files, tar, writer
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.errors import InputError
-
-SAMPLES = 30
-
-
-def arrays(sample, seed=0):
-    random = np.random.default_rng([seed, sample])
-    return {
-        "features": random.random((random.integers(1, 40), 24)).astype(np.float16),
-        "tokens": random.integers(100, size=(sample % 4, 2), dtype=np.int32)[:, 1],
-    }
-
-
-def fill(split, seed=0, tokenizer=None):
-    for sample in range(SAMPLES):
-        split.add(f"{sample:04d}", {"text": "é" * sample}, arrays(sample, seed))
-    items = {"pairs": {"sample": np.arange(2 * SAMPLES) // 2}}
-    split.finish("test", items, tokenizer or small_tokenizer(), "detector", {"options": 4})
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 import safetensors.numpy
-from data_files import small_tokenizer
-from test_split import arrays, fill
+from support.data_files import small_tokenizer
+from support.splits import arrays, fill
 
 from vlfast import shard
 from vlfast.data import writer

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import TINY, random_model
+from support.helpers import TINY, random_model
 
 from vlfast.engine.optimizer import Adam
 from vlfast.engine.task import Group

@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import read_log, recipe
-from processes import CONTEXT
 from safetensors.torch import load_file
+from support.helpers import read_log, recipe
+from support.processes import CONTEXT
 
 from vlfast.engine import run_folder
 from vlfast.errors import InputError

@@ -1,26 +1,24 @@
 """Training and scoring on several ranks, as real processes over gloo."""
 
-import json
 import os
 import signal
 import time
 from dataclasses import replace
 from unittest.mock import patch
 
-import helpers
 import numpy as np
-import processes
 import psutil
 import pytest
 import torch
-import vcr_helpers
-from helpers import TINY, TOKENIZER, gradients, read_log, write_checkpoint, write_split
-from processes import command, ended, results, run, started, succeed
-from safetensors.torch import load_file
-from streaming_helpers import serve
-from test_fused_model import Rerun, sized
-from test_vcr_bert import random_questions
-from vcr_helpers import World
+from support import helpers, processes, vcr_helpers
+from support.distributed import ENDLESS, assert_same_to_rounding, saved_step, three_updates
+from support.distributed import flags as flags
+from support.fused import Rerun, sized
+from support.helpers import TINY, TOKENIZER, gradients, read_log, write_checkpoint, write_split
+from support.processes import command, ended, results, run, started, succeed
+from support.streaming_helpers import serve
+from support.vcr_bert import random_questions
+from support.vcr_helpers import World
 
 from vlfast import evaluate
 from vlfast.arguments import parse_recipe
@@ -29,12 +27,11 @@ from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import kernels
 from vlfast.train import train
-from vlfast.vcr.sharding import write_vcr_split
+from vlfast.vcr.prepare.samples import write_vcr_split
 from vlfast.visdial.task import VisDialTask
 
 # VCR's last biases have a gradient of zero. With decay, Adam magnifies its rounding at each step.
 EXACT = {"dropout": 0.0, "object_dropout": 0.0, "weight_decay": 0.0}
-ENDLESS = "--steps", 100_000, "--validate-every", 100_000
 
 
 @pytest.fixture(scope="module")
@@ -53,34 +50,11 @@ def bert(tmp_path_factory):
     return helpers.recipe("vcr_bert", folder, init, dropout=0.0, max_rows=200)
 
 
-@pytest.fixture
-def flags(shards, tiny, tmp_path):
-    def make(*more, out=tmp_path / "run"):
-        common = "--recipe visdial_base --batch-size 5 --steps 6 --validate-every 3 --lr 1e-3 "
-        common += "--warmup 2 --dropout 0 --device cpu --max-rows 600"
-        paths = "--data", shards, "--init", tiny, "--out", out
-        return [*common.split(), *map(str, (*paths, *more))]
-
-    return make
-
-
-def saved_step(out):
-    return json.loads((out / "last/training.json").read_text())["step"]
-
-
 def wait_for(path, group):
     deadline = time.monotonic() + processes.PATIENCE
     while not (path.exists() and path.stat().st_size):
         assert time.monotonic() < deadline and all(process.is_alive() for process in group)
         time.sleep(0.02)
-
-
-def assert_same_to_rounding(one, other):
-    weights = (load_file(out / "last/model.safetensors") for out in (one, other))
-    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
-    for name in "log.jsonl", "validation.jsonl":
-        for ours, theirs in zip(read_log(one, name), read_log(other, name), strict=True):
-            assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -93,23 +67,6 @@ def test_the_division_is_whole_even_and_of_fixed_counts(seed):
         assert sorted(np.concatenate(shares)) == list(range(items))
         assert list(map(len, shares)) == [len(range(at, items, count)) for at in range(count)]
         assert np.ptp([sizes[share].sum() for share in shares]) <= sizes.max()
-
-
-def three_updates(recipes):
-    """In float64, where a wrong sum cannot hide in rounding. Validates first."""
-    found = []
-    for settings in recipes:
-        task = settings.task(None)
-        task.model.double().eval()
-        metrics = dict(task.validate())
-        if not ranks.first():
-            next(task.model.parameters()).data += 1  # the first rank's weights must prevail
-        with patch.object(reducer, "BUCKET_BYTES", 20_000):
-            trainer = Updates(task, settings)
-        values = [trainer.apply(batch) for batch in trainer.batches(0, 3)]
-        state = task.model.state_dict() | trainer.optimizer.state()
-        found.append((metrics, values, torch.cat([part.flatten() for part in state.values()])))
-    return found
 
 
 @pytest.mark.parametrize(("count", "batch_size"), [(2, 5), (3, 2)], ids=["uneven", "idle rank"])

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pytest
 import torch
-from helpers import random_model
-from test_fused_model import Rerun, sized
+from support.fused import Rerun, sized
+from support.helpers import random_model
 
 from vlfast.engine import graphs
 from vlfast.engine.loader import to_device

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import read_log, recipe
+from support.helpers import read_log, recipe
 
 from vlfast.engine.optimizer import Adam
 from vlfast.engine.plateau import out_of_patience, plateau_cut

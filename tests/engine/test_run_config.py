@@ -4,7 +4,7 @@ import tomllib
 from dataclasses import replace
 
 import pytest
-from helpers import TINY, read_log, write_checkpoint
+from support.helpers import TINY, read_log, write_checkpoint
 
 from vlfast.arguments import parse_recipe
 from vlfast.errors import InputError

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import read_log, recipe, write_split
+from support.helpers import read_log, recipe, write_split
 
 from vlfast.analysis.saved import load_scores
 from vlfast.arguments import parse_recipe
+from vlfast.checkpoint.files import find_checkpoint
 from vlfast.engine.loop import Trainer
 from vlfast.errors import InputError
-from vlfast.models.files import find_checkpoint
 from vlfast.train import train
 from vlfast.visdial.task import VisDialTask
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from helpers import read_log, recipe
+from support.helpers import read_log, recipe
 
 from vlfast.arguments import parse_recipe
 from vlfast.errors import InputError

@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
-from processes import PATIENCE
-from test_distributed import ENDLESS, assert_same_to_rounding, flags, saved_step  # noqa: F401
+from support.distributed import ENDLESS, assert_same_to_rounding, saved_step
+from support.distributed import flags as flags
+from support.processes import PATIENCE
 
 from vlfast.arguments import parse_recipe
 from vlfast.train import train
@@ -76,7 +77,7 @@ def launched(hosts, folder, arguments):
 
 def test_a_cut_link_stops_both_hosts_and_they_resume_to_one_processs_weights(
     hosts,
-    flags,  # noqa: F811
+    flags,
     tmp_path,
 ):
     def outputs():

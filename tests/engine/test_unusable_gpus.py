@@ -8,7 +8,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
-from processes import command, results, run
+from support.processes import command, results, run
 
 from vlfast.engine import device, ranks
 from vlfast.errors import InputError
@@ -119,7 +119,7 @@ def test_the_real_probe_fails_without_a_driver():
 def test_architectures_below_80_are_left_out(tmp_path, wanted, expected):
     script = tmp_path / "script.cmake"
     script.write_text(
-        f"include({Path(__file__).parents[1] / 'cmake/architectures.cmake'})\n"
+        f"include({Path(__file__).parents[2] / 'cmake/architectures.cmake'})\n"
         "set(CMAKE_CUDA_ARCHITECTURES_NATIVE 75-real 89-real)\n"
         "set(CMAKE_CUDA_ARCHITECTURES_ALL_MAJOR 50-real 80-real 90)\n"
         f"supported_architectures(found {wanted})\n"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import OPTIONS, VISDIAL_RECIPES, gradients, recipe, updates, write_split
+from support.helpers import OPTIONS, VISDIAL_RECIPES, gradients, recipe, updates, write_split
 
 from vlfast.engine.loader import map_tensors
 from vlfast.engine.optimizer import Adam

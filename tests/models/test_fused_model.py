@@ -7,7 +7,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, gradients, recipe, updates, write_checkpoint
+from support.fused import Rerun, error, sized
+from support.helpers import TINY, gradients, recipe, updates, write_checkpoint
 
 from vlfast.engine import graphs
 from vlfast.engine.loader import to_device
@@ -15,32 +16,6 @@ from vlfast.models.checkpoint import load_checkpoint
 from vlfast.ops.dispatch import kernels
 from vlfast.visdial import Ranker
 from vlfast.visdial.scoring import ScoringBatch
-
-
-def sized(head_width):
-    return replace(
-        TINY,
-        hidden_size=128,
-        num_attention_heads=128 // head_width,
-        v_hidden_size=128,
-        v_num_attention_heads=128 // head_width,
-        bi_hidden_size=128,
-        bi_num_attention_heads=128 // head_width,
-    )
-
-
-class Rerun:
-    """Stands in for CUDA's capture without a GPU: a replay runs the work on its static inputs."""
-
-    def __init__(self, device):
-        pass
-
-    def warm_up(self, work):
-        return work()
-
-    def capture(self, work):
-        output = torch.empty(0)
-        return lambda: setattr(output, "data", work()), output
 
 
 @pytest.fixture
@@ -61,10 +36,6 @@ def fused(kernel_device, monkeypatch, shards, tmp_path):
         return trainer
 
     return make
-
-
-def error(actual, exact):
-    return (actual.double().cpu() - exact).norm().item()
 
 
 @pytest.mark.parametrize("head_width", [64, 128])

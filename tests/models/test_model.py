@@ -2,11 +2,11 @@
 
 from dataclasses import asdict, replace
 
-import naive
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, random_model
+from support import naive
+from support.helpers import TINY, random_model
 
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig

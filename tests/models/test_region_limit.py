@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from data_files import random_regions
-from helpers import recipe, write_checkpoint
-from pretrain_helpers import write_cc, write_vqa
-from test_varying_regions import shard
+from support.data_files import random_regions
+from support.helpers import recipe, write_checkpoint
+from support.pretrain_helpers import write_cc, write_vqa
+from support.varying_regions import shard
 
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run

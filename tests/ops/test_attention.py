@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_cases import build, dense_attention, paired, random_plan, shared, visibility
+from support.attention_cases import build, dense_attention, paired, random_plan, shared, visibility
 
 from vlfast.ops.attention import attention, attention_reference, co_attention
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from attention_cases import TEXT, USES, build, paired, random_plan, shared
-from attention_checks import on, seed_of_next_call, three_ways
+from support.attention_cases import TEXT, USES, build, paired, random_plan, shared
+from support.attention_checks import on, seed_of_next_call, three_ways
 from torch.utils.checkpoint import checkpoint
 
 from vlfast.errors import InputError

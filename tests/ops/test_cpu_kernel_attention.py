@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from attention_cases import TEXT, USES, build, paired, random_plan, shared
-from attention_checks import three_ways
-from cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
-from cpu_kernels import lanes as lanes
+from support.attention_cases import TEXT, USES, build, paired, random_plan, shared
+from support.attention_checks import three_ways
+from support.cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
+from support.cpu_kernels import lanes as lanes
 from torch.utils.checkpoint import checkpoint
 
 from vlfast.ops.attention import attention, co_attention

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from cpu_kernels import lanes as lanes
-from cpu_kernels import library as library
+from support.cpu_kernels import lanes as lanes
+from support.cpu_kernels import library as library
 
 from vlfast.ops.dispatch import kernels
 from vlfast.ops.lstm import Columns, Envelope, Packing, lstm

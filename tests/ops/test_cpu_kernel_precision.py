@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import read_log
-from test_train import assert_same_run, launch
-from test_train import flags as flags
+from support.helpers import read_log
+from support.training import assert_same_run, launch
+from support.training import flags as flags
 
 from vlfast.engine.device import CPU_PRECISION, compute_dtype
 from vlfast.errors import InputError

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from cpu_kernels import lanes as lanes
-from cpu_kernels import library as library
-from test_linear import gradients, layer, plain
+from support.cpu_kernels import lanes as lanes
+from support.cpu_kernels import library as library
+from support.linear import gradients, layer, plain
 from torch.nn import functional
 
 from vlfast.ops import frozen, int8_cpu, products

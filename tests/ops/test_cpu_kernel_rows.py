@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
-from cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
-from cpu_kernels import lanes as lanes
+from support.cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
+from support.cpu_kernels import lanes as lanes
 from torch.nn import functional
 
 from vlfast.errors import InputError

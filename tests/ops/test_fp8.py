@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, write_checkpoint
+from support.helpers import TINY, write_checkpoint
 
 from vlfast.errors import InputError
 from vlfast.ops import fp8, frozen

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from support.linear import gradients, layer, plain
 from torch.nn import functional
 
 from vlfast.errors import InputError
@@ -15,12 +16,6 @@ def linear_gelu(*inputs):
 
 def linear_gelu_reference(*inputs):
     return linear_reference(*inputs, gelu=True)
-
-
-def layer(rows, width, dtype, device="cpu", out=96):
-    torch.manual_seed(rows)
-    tensors = torch.randn(rows, width), torch.randn(out, width) / width**0.5, torch.randn(out)
-    return [tensor.to(device, dtype) for tensor in tensors]
 
 
 def test_the_plain_path_is_the_erf_form():
@@ -49,19 +44,6 @@ def test_the_epilogue_is_within_twice_plain_rounding(kernel_device, rows, width)
 def test_training_keeps_the_erf_form(kernel_device):
     inputs = [tensor.requires_grad_() for tensor in layer(5, 16, torch.bfloat16, kernel_device)]
     assert torch.equal(linear_gelu(*inputs), linear_gelu_reference(*inputs))
-
-
-def gradients(op, tensors, gelu, part):
-    """Of a loss that reads the product, and `x` as a residual."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    outputs = op(*leaves, gelu, part)
-    generator = torch.Generator().manual_seed(0)
-    seeds = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
-    return torch.autograd.grad(outputs, leaves, seeds)
-
-
-def plain(x, *rest):
-    return linear_reference(x, *rest), x
 
 
 @pytest.mark.parametrize("gelu", [False, True])

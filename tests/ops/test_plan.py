@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from attention_cases import build, paired, random_plan, shared, visibility
+from support.attention_cases import build, paired, random_plan, shared, visibility
 
 
 def read_work(plan):

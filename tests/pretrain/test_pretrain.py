@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, gradients, read_log, recipe, updates, write_checkpoint
-from pretrain_helpers import ANSWERS, vqa_records, write_cc, write_vqa
-from processes import results
 from safetensors.torch import load_file, save_file
-from streaming_helpers import serve
-from test_distributed import three_updates
-from test_fused_model import Rerun, error, sized
+from support.distributed import three_updates
+from support.fused import Rerun, error, sized
+from support.helpers import TINY, TOKENIZER, gradients, read_log, recipe, updates, write_checkpoint
+from support.pretrain_helpers import ANSWERS, vqa_records, write_cc, write_vqa
+from support.processes import results
+from support.streaming_helpers import serve
 
 from vlfast import evaluate
 from vlfast.arguments import parse_recipe

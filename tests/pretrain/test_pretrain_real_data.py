@@ -5,14 +5,13 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import TINY, read_log
-from pretrain_helpers import image_id, write_features
-from test_real_data import ENCODER
+from support.helpers import ENCODER, TINY, read_log
+from support.pretrain_helpers import image_id, write_features
 
 from vlfast import shard
 from vlfast.arguments import parse_recipe
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.evaluate import Evaluation, run
 from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.model import Model

@@ -5,9 +5,9 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import TOKENIZER
 from PIL import Image
-from pretrain_helpers import (
+from support.helpers import TOKENIZER
+from support.pretrain_helpers import (
     ANSWERS,
     CLASSES,
     SAID,
@@ -19,7 +19,7 @@ from pretrain_helpers import (
     write_json,
     write_vqa,
 )
-from vision_helpers import write_detector
+from support.vision_helpers import write_detector
 
 from vlfast.data import writer
 from vlfast.data.reader import Split

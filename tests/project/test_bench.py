@@ -16,7 +16,7 @@ import torch
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import PASSED_ON_GPU
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
 def test_tags_are_checked_then_timed(bench, nltk_data, monkeypatch):
     rows = bench("--only", "tags")
     assert [row["name"] for row in rows] == ["tags_matching", "tags", "tags_all_cores"]
-    monkeypatch.setattr("vlfast.vcr.new_tags.NOUNS", ())
+    monkeypatch.setattr("vlfast.vcr.tags.new_tags.NOUNS", ())
     with pytest.raises(SystemExit, match="no timing for tags"):
         bench("--only", "tags")
 
@@ -129,7 +129,11 @@ def _same_values_other_gradient(out):
         ("adam", "benchmarks.adam.adam", None),
         ("metrics", "vlfast.ops.ranking.true_ranks", _one_more),
         ("reader", "vlfast.data.reader.Split.read_json", lambda record: {"image_id": 0}),
-        ("tsv", "vlfast.data.features.region_rows", lambda r: replace(r, boxes=r.boxes[::-1])),
+        (
+            "tsv",
+            "vlfast.data.features.stored.region_rows",
+            lambda r: replace(r, boxes=r.boxes[::-1]),
+        ),
         ("vcr_train_answer", "vlfast.vcr.model.lstm", _same_values_other_gradient),
         ("vcr_score_rationale", "vlfast.vcr.model.lstm", lambda out: out.roll(1, 0)),
         ("batches_train_fast", "vlfast.visdial.task.pack", _another_token),
@@ -169,7 +173,7 @@ def test_help_and_a_wrong_name_list_the_cases_without_torch(flags):
 
 def test_checking_a_card_runs_the_tests_and_compiles_before_it_times(bench, tool, monkeypatch):
     card = tool("benchmarks.card")
-    monkeypatch.setattr(card, "TESTS", [str(ROOT / "tests" / "test_order.py"), "-n=0"])
+    monkeypatch.setattr(card, "TESTS", [str(ROOT / "tests" / "data" / "test_order.py"), "-n=0"])
     commands, run = [], subprocess.run
 
     def recorded(command, **options):

@@ -18,13 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import doc_files
 import numpy as np
 import pytest
 import torch.distributed.run
 import tyro
-from doc_pages import PAGES, ROOT, anchors, code, commands, links, spans
-from streaming_helpers import serve
+from support import doc_files
+from support.doc_pages import PAGES, ROOT, anchors, code, commands, links, spans
+from support.streaming_helpers import serve
 
 from vlfast import metrics, train
 from vlfast.recipes import RECIPES
@@ -209,7 +209,7 @@ def small(downloads, tools, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(downloads / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(train, "train", briefly)
-    monkeypatch.setattr("vlfast.vcr.cnn.conversion.CANVAS", (96, 48))
+    monkeypatch.setattr("vlfast.vcr.prepare.from_images.CANVAS", (96, 48))
     for name, sizes in SMALL_DEMOS.items():
         for split, size in sizes.items():
             monkeypatch.setitem(pkgutil.resolve_name(name), split, size)

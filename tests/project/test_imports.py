@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "vlfast"
+PACKAGE = Path(__file__).parents[2] / "vlfast"
 
 # A part of the package may import only from the layers after its own.
 LAYERS = [
@@ -15,6 +15,7 @@ LAYERS = [
     "recipes analysis",
     "visdial vcr pretrain",
     "models vision",
+    "checkpoint",
     "engine",
     "scores",
     "data metrics",

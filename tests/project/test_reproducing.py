@@ -8,7 +8,7 @@ import pytest
 
 from vlfast.arguments import parse_recipe
 
-PAGE = (Path(__file__).parents[1] / "docs" / "reproducing.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "reproducing.md").read_text("utf-8")
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ def setting(request, monkeypatch, tmp_path):
     """Makes a tiny bench, and a recipe on its world."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "tools")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
     from benchmarks.harness import Bench
     from benchmarks.options import Options
     from benchmarks.vcr_world import SPLIT, write_world

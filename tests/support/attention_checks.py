@@ -3,8 +3,8 @@
 import dataclasses
 
 import torch
-from attention_cases import dense_attention, visibility
 
+from support.attention_cases import dense_attention, visibility
 from vlfast.ops.attention import attention, co_attention
 from vlfast.ops.attention_kernel import dropout_mask
 from vlfast.ops.dispatch import dropout_seed

@@ -7,7 +7,8 @@ from urllib.request import Request, urlopen
 
 import fsspec.config
 import pytest
-from streaming_helpers import running
+
+from support.streaming_helpers import running
 
 LOOPBACK = "127.0.0.1"
 # Whatever could give a client real credentials, another endpoint or a proxy.

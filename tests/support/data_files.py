@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 
-from vlfast.data.regions import Regions
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.features.regions import Regions
+from vlfast.data.text.tokenizer import Tokenizer
 
 WORDS = ["is", "it", "a", "cat", "dog", "red", "blue", "yes", "no", "two", "cafe", "##s", "[", "]"]
 VOCABULARY = {
@@ -80,3 +80,12 @@ def tsv_line(image_id, regions, lxmert=False):
     arrays = [regions.boxes, regions.features, regions.classes]
     fields += [count, *(encode(values) for values in arrays if values is not None)]
     return "\t".join(map(str, fields)) + "\n"
+
+
+def vcr_line(annot_id, img_id):
+    choices = [["café", [0]]] * 4
+    question = {"objects": ["person"], "question": ["谁", [0]], "img_id": img_id}
+    question |= {"rationale_choices": choices, "answer_choices": choices, "annot_id": annot_id}
+    return (
+        json.dumps(question | {"rationale_label": 1, "answer_label": 2}, ensure_ascii=False) + "\n"
+    )

@@ -7,13 +7,13 @@ import shutil
 import h5py
 import numpy as np
 import transformers
-from data_files import random_regions, tsv_line, write_json
-from feature_files import starter_h5, vilbert_lmdb
-from helpers import TINY, TOKENIZER
-from pretrain_helpers import image_id, sentence, url, vqa_records
 from safetensors.torch import save_file
-from vision_helpers import picture, write_detector, write_images
 
+from support.data_files import random_regions, tsv_line, write_json
+from support.feature_files import starter_h5, vilbert_lmdb
+from support.helpers import TINY, TOKENIZER
+from support.pretrain_helpers import image_id, sentence, url, vqa_records
+from support.vision_helpers import picture, write_detector, write_images
 from vlfast.models.released import export_config
 from vlfast.vcr.annotations import CHOICES, TASKS, read_questions
 from vlfast.vcr.cnn.demo import random_resnet

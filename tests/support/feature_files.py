@@ -11,9 +11,9 @@ from functools import partial
 import h5py
 import lmdb
 import numpy as np
-from data_files import tsv_line
 
-from vlfast.data.files import parse_image_id
+from support.data_files import tsv_line
+from vlfast.data.files.documents import parse_image_id
 
 COLUMNS = ["image_id", "image_w", "image_h", "num_boxes", "boxes", "features", "cls_prob"]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.updates import Updates
 from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig
@@ -153,3 +153,6 @@ def gradients(trainer, step=1):
 
 def read_log(run, name="log.jsonl"):
     return [json.loads(line) for line in (run / name).read_text().splitlines()]
+
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

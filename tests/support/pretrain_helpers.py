@@ -5,8 +5,8 @@ import json
 import zlib
 
 import numpy as np
-from helpers import TOKENIZER, WORDS
 
+from support.helpers import TOKENIZER, WORDS
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.vision.flags import RegionFlags
 

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
-from vlfast.data.address import locate
 from vlfast.data.reader import Split
+from vlfast.data.remote.address import locate
 
 FAULTS = ("drop", "cut", "cut unannounced", 503)
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from helpers import TOKENIZER, WORDS
 
+from support.helpers import TOKENIZER, WORDS
 from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.recipes import RECIPES
 from vlfast.vcr.annotations import Question
 from vlfast.vcr.checkpoint import new_model
 from vlfast.vcr.model import Config
+from vlfast.vcr.prepare.samples import Embeddings, Images, write_vcr_split
 from vlfast.vcr.released import released_state
-from vlfast.vcr.sharding import Embeddings, Images, write_vcr_split
 
 SMALL = Config(feature_width=10, embedding_width=6, object_width=5, hidden=7, mlp_width=9)
 OBJECTS = ["person", "w1", "person", "w2"]

@@ -3,16 +3,16 @@
 import json
 from dataclasses import replace
 
-import helpers
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, WORDS, gradients, read_log, recipe, write_checkpoint
-from test_fused_model import Rerun
-from test_vcr_embedding import write_bert
+from support import helpers
+from support.fused import Rerun
+from support.helpers import TINY, TOKENIZER, gradients, read_log, recipe, write_checkpoint
+from support.vcr_bert import random_questions, write_bert
 
 from vlfast.arguments import parse_recipe
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine import graphs
 from vlfast.errors import InputError
 from vlfast.models.packing import Masking, pack
@@ -20,27 +20,11 @@ from vlfast.models.splitting import split_rounds
 from vlfast.ops.dispatch import kernels
 from vlfast.recipes import vcr_bert
 from vlfast.train import train
-from vlfast.vcr.annotations import Question
 from vlfast.vcr.bert.embedding import Embedder
-from vlfast.vcr.sharding import Embeddings, Images, write_vcr_split
+from vlfast.vcr.prepare.samples import Embeddings, Images, write_vcr_split
 
 TEXT = replace(TINY, two_stream=False)
 CLS, SEP, MASK = TOKENIZER.cls, TOKENIZER.sep, TOKENIZER.mask
-
-
-def random_questions(count=12, seed=0):
-    """Images are interleaved, and question 0 has a rationale that must be cut."""
-    rng = np.random.default_rng(seed)
-
-    def sentences(number, longest):
-        return [rng.choice(WORDS, rng.integers(2, longest)).tolist() for _ in range(number)]
-
-    questions = []
-    for n in range(count):
-        texts = sentences(1, 9)[0], sentences(4, 9), sentences(4, 25)
-        questions.append(Question(f"q-{n}", n % 5, [], *texts, *rng.integers(4, size=2).tolist()))
-    questions[0].rationale_choices[1] = rng.choice(WORDS, 140).tolist()
-    return questions
 
 
 def expected_pairs(questions):

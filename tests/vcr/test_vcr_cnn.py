@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import gradients, read_log, updates
-from processes import results
 from safetensors.torch import load_file
-from test_distributed import three_updates
-from test_fused_model import Rerun
-from vcr_helpers import World
+from support.distributed import three_updates
+from support.fused import Rerun
+from support.helpers import gradients, read_log, updates
+from support.processes import results
+from support.vcr_helpers import World
 
 from vlfast import export
 from vlfast.arguments import parse_recipe

@@ -5,34 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TOKENIZER, random_model, write_checkpoint
+from support.helpers import TINY, TOKENIZER, random_model, write_checkpoint
+from support.vcr_bert import write_bert
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_any, save_checkpoint
 from vlfast.vcr.bert.embedding import Embedder, embedding_source
 from vlfast.vcr.bert.pairs import ADAPTED
 
 TEXT = replace(TINY, two_stream=False, num_hidden_layers=3)
-
-
-def write_bert(folder, layers=3, positions=160, kind="BertModel"):
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=TOKENIZER.size,
-        hidden_size=16,
-        num_hidden_layers=layers,
-        num_attention_heads=2,
-        intermediate_size=24,
-        max_position_embeddings=positions,
-        initializer_range=0.3,
-    )
-    model = getattr(transformers, kind)(config).eval()
-    model.save_pretrained(folder)
-    TOKENIZER.save(folder)
-    return model
 
 
 def sentence(rng, words, empty=0.2):

@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from vcr_helpers import SMALL, World, recipe, write_released
+from support.vcr_helpers import SMALL, World, recipe, write_released
 
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.train import train
-from vlfast.vcr import analysis, load_model
+from vlfast.vcr import breakdowns as analysis
+from vlfast.vcr import load_model
 
 TASKS = "answer", "rationale"
 

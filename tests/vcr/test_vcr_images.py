@@ -13,18 +13,20 @@ import torchvision
 from matplotlib.path import Path as Outline
 from PIL import Image
 from safetensors.torch import save_file
+from support.vision_helpers import picture, write_detector
 from torchvision.transforms import functional
-from vision_helpers import picture, write_detector
 
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
-from vlfast.vcr.cnn import conversion, detection, extraction
+from vlfast.vcr.cnn import extraction
 from vlfast.vcr.cnn.demo import CPU, random_resnet
 from vlfast.vcr.cnn.extraction import Extraction, Scene
 from vlfast.vcr.cnn.pictures import Picture, grid_mask, stack
 from vlfast.vcr.cnn.weights import load_resnet
-from vlfast.vcr.conversion import shard_vcr
-from vlfast.vcr.inputs import VcrInputs
+from vlfast.vcr.prepare import detector as detection
+from vlfast.vcr.prepare import from_images as conversion
+from vlfast.vcr.prepare.flags import VcrInputs
+from vlfast.vcr.prepare.sharding import shard_vcr
 
 CANVAS = (96, 48)
 BOXES = [[4, 6, 30, 40, 0.9], [20, 2, 60, 30, 0.8]]

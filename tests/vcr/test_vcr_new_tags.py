@@ -8,13 +8,13 @@ import pytest
 
 from vlfast.errors import InputError
 from vlfast.vcr import find_new_tags
-from vlfast.vcr import nltk_data as data
 from vlfast.vcr.annotations import read_questions
-from vlfast.vcr.new_tags import Matcher, tag_questions, tagger_input
-from vlfast.vcr.tagger import Tagger
-from vlfast.vcr.wordnet import Nouns
+from vlfast.vcr.tags import nltk_data as data
+from vlfast.vcr.tags.new_tags import Matcher, tag_questions, tagger_input
+from vlfast.vcr.tags.tagger import Tagger
+from vlfast.vcr.tags.wordnet import Nouns
 
-CASES = json.loads((Path(__file__).parent / "golden/vcr/new_tags.json").read_bytes())["cases"]
+CASES = json.loads((Path(__file__).parents[1] / "golden/vcr/new_tags.json").read_bytes())["cases"]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from vcr_helpers import SMALL, write_released
+from support.vcr_helpers import SMALL, write_released
 
 import vlfast
 from vlfast.engine.optimizer import Adam

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from helpers import TINY, write_checkpoint
-from helpers import recipe as bert_recipe
-from test_vcr_sharding import GOLDEN, Released
-from vcr_helpers import recipe
+from support.helpers import TINY, write_checkpoint
+from support.helpers import recipe as bert_recipe
+from support.vcr_helpers import recipe
+from support.vcr_released import GOLDEN, Released
 
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import gradients, read_log, updates
-from helpers import recipe as visdial_recipe
 from safetensors.torch import load_file
-from test_fused_model import Rerun
-from vcr_helpers import SMALL, World, recipe, write_released
+from support.fused import Rerun
+from support.helpers import gradients, read_log, updates
+from support.helpers import recipe as visdial_recipe
+from support.vcr_helpers import SMALL, World, recipe, write_released
 
 from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs

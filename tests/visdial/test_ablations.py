@@ -5,12 +5,13 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-import naive
 import numpy as np
-import processes
 import pytest
 import torch
-from helpers import (
+from safetensors.torch import load_file
+from support import naive, processes
+from support.fused import Rerun, error, sized
+from support.helpers import (
     ABLATIONS,
     TINY,
     TOKENIZER,
@@ -21,8 +22,6 @@ from helpers import (
     write_checkpoint,
     write_split,
 )
-from safetensors.torch import load_file
-from test_fused_model import Rerun, error, sized
 from torch.nn import functional
 
 from vlfast.arguments import parse_recipe

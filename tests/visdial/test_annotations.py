@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from data_files import small_dialogs, write_json
+from support.data_files import small_dialogs, write_json
 
 from vlfast.errors import InputError
 from vlfast.visdial.annotations import read_dialogs

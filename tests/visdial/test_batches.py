@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import TOKENIZER
+from support.helpers import TOKENIZER
 
 from vlfast.models.examples import Example, Image, Piece
 from vlfast.models.packing import Masking, bucket, pack

@@ -7,10 +7,9 @@ import sys
 import numpy as np
 import pytest
 import webdataset
-from data_files import small_dialogs, write_json
-from helpers import TOKENIZER, recipe, write_split
-from pretrain_helpers import write_cc
-from test_saved_files import vcr_line
+from support.data_files import small_dialogs, vcr_line, write_json
+from support.helpers import TOKENIZER, recipe, write_split
+from support.pretrain_helpers import write_cc
 
 from vlfast import report, shard
 from vlfast.analysis.saved import load_scores

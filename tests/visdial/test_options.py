@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from data_files import small_dialogs, write_json
+from support.data_files import small_dialogs, write_json
 
 from vlfast.errors import InputError
 from vlfast.visdial import options

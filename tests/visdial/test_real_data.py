@@ -4,15 +4,14 @@ import itertools
 import json
 
 import pytest
-from helpers import read_log
+from support.helpers import ENCODER, read_log
 
 from vlfast.arguments import parse_recipe
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.evaluate import Evaluation, run
 from vlfast.train import train
 from vlfast.visdial.sharding import shard_visdial
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DIALOGS = 2
 
 

@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from data_files import (
+from support.data_files import (
     VOCABULARY,
     pieces,
     random_regions,
@@ -14,9 +14,9 @@ from data_files import (
 )
 
 from vlfast import scores, shard
+from vlfast.data.features.regions import region_rows
 from vlfast.data.reader import Split
-from vlfast.data.regions import region_rows
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.ops.dispatch import extension
 from vlfast.visdial import sharding
 from vlfast.visdial.results import RoundScores

@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.vision_helpers import (
+    EDGES,
+    LABELS,
+    QUERIES,
+    WIDTH,
+    picture,
+    write_detector,
+    write_images,
+)
 from torchvision.ops import box_convert, roi_align
-from vision_helpers import EDGES, LABELS, QUERIES, WIDTH, picture, write_detector, write_images
 
 from vlfast.data.sources import Extractor
 from vlfast.errors import InputError

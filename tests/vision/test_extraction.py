@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import skimage
 import torch
-from helpers import TINY, TOKENIZER, WORDS, write_checkpoint, write_split
-from vision_helpers import LABELS, WIDTH, picture, write_detector, write_images
+from support.helpers import TINY, TOKENIZER, WORDS, write_checkpoint, write_split
+from support.vision_helpers import LABELS, WIDTH, picture, write_detector, write_images
 
 from vlfast import shard
 from vlfast.arguments import parse_recipe

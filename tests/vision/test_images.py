@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
-from vision_helpers import picture, write_images
+from support.vision_helpers import picture, write_images
 
 from vlfast.errors import InputError
 from vlfast.vision.images import find_images, load_image

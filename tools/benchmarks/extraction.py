@@ -17,8 +17,8 @@ from torchvision.ops import box_convert, roi_align
 from benchmarks.checks import require_close
 from benchmarks.harness import Bench
 from benchmarks.report import Row
-from vlfast.data.features import Members
-from vlfast.data.regions import Regions, half_precision, region_rows
+from vlfast.data.features.regions import Regions, half_precision, region_rows
+from vlfast.data.features.stored import Members
 from vlfast.data.sources import BOXES
 from vlfast.vision.detector import Detector
 from vlfast.vision.extraction import extract

@@ -14,8 +14,8 @@ from benchmarks.harness import Bench
 from benchmarks.report import Row
 from benchmarks.world import draw_lengths
 from vlfast import recipes
-from vlfast.data.features import Members
-from vlfast.data.regions import Regions, half_precision, region_rows
+from vlfast.data.features.regions import Regions, half_precision, region_rows
+from vlfast.data.features.stored import Members
 from vlfast.models.config import EncoderConfig
 from vlfast.pretrain.answers import ANNOTATORS
 from vlfast.pretrain.settings import CC, LIMITS, VQA, PretrainRecipe

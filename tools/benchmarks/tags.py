@@ -13,11 +13,11 @@ from benchmarks.checks import require
 from benchmarks.harness import Bench
 from benchmarks.report import Row
 from vlfast.console import say
-from vlfast.vcr import nltk_data
 from vlfast.vcr.annotations import Question, Sentence
-from vlfast.vcr.new_tags import Matcher, tag_questions, tagger_input
-from vlfast.vcr.tagger import Tagger
-from vlfast.vcr.wordnet import Nouns
+from vlfast.vcr.tags import nltk_data
+from vlfast.vcr.tags.new_tags import Matcher, tag_questions, tagger_input
+from vlfast.vcr.tags.tagger import Tagger
+from vlfast.vcr.tags.wordnet import Nouns
 
 # Questions: for us, for the peer, and for each core when all are used.
 COUNTS = {"tiny": (5, 5, 2), "small": (1000, 10, 2000), "full": (10_000, 100, 4000)}

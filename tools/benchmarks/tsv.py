@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.checks import require
 from benchmarks.harness import Bench, Work
 from benchmarks.report import Row
-from vlfast.data.features import ImageFeatures, Members
+from vlfast.data.features.stored import ImageFeatures, Members
 
 CORES = 2
 LINES_HELD = 12  # the memory allowed a core, in lines of the file, however many it has

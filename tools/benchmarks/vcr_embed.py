@@ -16,10 +16,10 @@ from benchmarks.harness import Bench
 from benchmarks.report import Row
 from benchmarks.sizes import describe
 from benchmarks.text import transformers_bert
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.loader import to_device
 from vlfast.vcr.bert.embedding import Embedder
-from vlfast.vcr.sharding import Pair, Pieces
+from vlfast.vcr.prepare.samples import Pair, Pieces
 
 WORDS = {"question": 7, "answer": 8, "rationale": 17}  # VCR's means
 SHAPE = 4  # of the gamma distribution of lengths

@@ -7,10 +7,10 @@ import numpy as np
 from benchmarks.sizes import VcrSize
 from benchmarks.world import draw_lengths
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.vcr.annotations import CHOICES, Question, Sentence
 from vlfast.vcr.demo import VOCABULARY, word_vectors
-from vlfast.vcr.sharding import Images, write_vcr_split
+from vlfast.vcr.prepare.samples import Images, write_vcr_split
 from vlfast.vcr.words import PERSON
 
 SPLIT = "train"

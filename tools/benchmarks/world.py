@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from benchmarks.sizes import Size
 from vlfast.arrays import Indices
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig

@@ -16,11 +16,11 @@ from benchmarks.world import World
 from scaling import files
 from scaling.jobs import ROOT, Arguments, Job, call
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.models.config import EncoderConfig
 from vlfast.vcr.annotations import read_questions
 from vlfast.vcr.demo import word_vectors
-from vlfast.vcr.sharding import Images, write_vcr_split
+from vlfast.vcr.prepare.samples import Images, write_vcr_split
 from vlfast.visdial.results import RoundScores
 
 TRAIN, VAL, VCR_TRAIN = 123_287, 2064, 212_923

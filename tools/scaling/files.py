@@ -12,8 +12,8 @@ import pybase64
 from benchmarks.world import draw_lengths, draw_relevance
 from numpy.typing import NDArray
 
-from vlfast.data.tokenizer import Tokenizer
-from vlfast.data.tokenizer_files import BERT_SPECIALS
+from vlfast.data.text.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer_files import BERT_SPECIALS
 from vlfast.vcr.annotations import CHOICES, TASKS, Question, Sentence, read_questions
 from vlfast.vcr.words import NAMES, PERSON, question_items
 

@@ -14,7 +14,7 @@ import msgspec
 from filelock import FileLock
 
 from vlfast.analysis import unrecorded
-from vlfast.data.saving import replacing
+from vlfast.data.files.saving import replacing
 from vlfast.errors import InputError
 from vlfast.scores import ANSWERS, METRICS, SCORES, Files
 from vlfast.vcr.results import ANALYSIS, LEADERBOARD

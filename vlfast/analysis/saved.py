@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import BinaryIO
 
-from vlfast.data.files import decode_json
-from vlfast.data.numpy_files import DAMAGE, read_npz
+from vlfast.data.files.documents import decode_json
+from vlfast.data.files.numpy_files import DAMAGE, read_npz
 from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
 from vlfast.scores import EVALUATE_AGAIN, FORMAT_VERSION, SCORES, Scores

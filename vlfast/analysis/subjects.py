@@ -12,7 +12,7 @@ from vlfast.analysis.blocks import Label
 from vlfast.analysis.saved import OtherMethodError, load_scores, scores_file
 from vlfast.analysis.trained import as_trained
 from vlfast.console import say
-from vlfast.data.files import decode_json, read_json, read_toml
+from vlfast.data.files.documents import decode_json, read_json, read_toml
 from vlfast.errors import InputError
 from vlfast.scores import SCORES, Array, Scores
 from vlfast.visdial.results import SWEEP, parse_sweep

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vlfast.credentials import may_hold_credentials
-from vlfast.data.files import read_json
+from vlfast.data.files.documents import read_json
 
 INPUTS = "attention", "history_rounds", "max_length", "context_length", "max_regions"
 VCR_MODEL = "head", "shared_encoder", "downsample", "object_width", "hidden", "mlp_width"

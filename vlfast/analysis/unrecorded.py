@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from vlfast.analysis.saved import OtherMethodError, load_scores, parse_scores
-from vlfast.data.numpy_files import DAMAGE, read_npz
+from vlfast.data.files.numpy_files import DAMAGE, read_npz
 from vlfast.errors import InputError
 from vlfast.scores import ANSWERS, METRICS, SCORES, Files, Scores, join
 from vlfast.visdial.results import SWEEP, parse_sweep

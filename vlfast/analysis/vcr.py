@@ -9,8 +9,8 @@ from vlfast.analysis.blocks import METRICS, Choice, Question, Row, Section, Tabl
 from vlfast.analysis.subjects import Subject, label
 from vlfast.errors import InputError
 from vlfast.scores import EXAMPLES, ensemble, softmax
-from vlfast.vcr.analysis import LEAST_QUESTIONS
 from vlfast.vcr.annotations import CHOICES
+from vlfast.vcr.breakdowns import LEAST_QUESTIONS
 from vlfast.vcr.results import QuestionScores
 from vlfast.vcr.settings import ACCURACIES
 

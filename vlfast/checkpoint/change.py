@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from vlfast.checkpoint.files import unlike
 from vlfast.engine.experiment import Experiment
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
-from vlfast.models.files import unlike
 
 Code = str | Path | Training | None  # an experiment's recipe, or its file, which is then run
 

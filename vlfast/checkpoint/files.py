@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vlfast.console import refuse_credentials
-from vlfast.data.files import read_json
-from vlfast.data.saving import replacing
+from vlfast.data.files.documents import read_json
+from vlfast.data.files.saving import replacing
 from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
 

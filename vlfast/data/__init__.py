@@ -1,1 +1,1 @@
-"""Shards: their format, writer, reader and sample order, and the sources of features."""
+"""Shards: their format, writer, reader and sample order."""

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vlfast.data.files import decode_json
-from vlfast.data.limits import require_size
+from vlfast.data.files.documents import decode_json
+from vlfast.data.files.limits import require_size
 from vlfast.data.sources import source_identity
 from vlfast.errors import InputError
 

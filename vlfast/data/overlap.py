@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vlfast.console import say
-from vlfast.data.files import listing
+from vlfast.data.files.documents import listing
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 

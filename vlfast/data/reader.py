@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from vlfast.arrays import Indices
 from vlfast.console import progress
-from vlfast.data.address import Address, Location, locate
-from vlfast.data.download import fetch_json
-from vlfast.data.files import file_sha256, listing
+from vlfast.data.files.documents import file_sha256, listing
 from vlfast.data.index import index_problems, map_index
 from vlfast.data.manifest import DELETE_FIRST, INDEX, MANIFEST, SHARD_AGAIN, Manifest, shard_name
 from vlfast.data.order import Order, Stage
-from vlfast.data.remote import RemoteFiles
+from vlfast.data.remote.address import Address, Location, locate
+from vlfast.data.remote.download import fetch_json
+from vlfast.data.remote.streaming import RemoteFiles
 from vlfast.data.shard_files import ShardFiles, require_size
 from vlfast.errors import InputError
 

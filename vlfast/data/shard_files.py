@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 
 from vlfast.arrays import Indices
 from vlfast.console import say_once
-from vlfast.data.address import Location
 from vlfast.data.checksums import Checksums, page_count
 from vlfast.data.index import CHECKSUMS
 from vlfast.data.manifest import DELETE_FIRST, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
-from vlfast.data.remote import RemoteFiles
+from vlfast.data.remote.address import Location
+from vlfast.data.remote.streaming import RemoteFiles
 from vlfast.data.samples import npy_header
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import extension

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress
-from vlfast.data.features import ImageFeatures, Members, RegionSource
+from vlfast.data.features.stored import ImageFeatures, Members, RegionSource
 from vlfast.data.samples import Sample
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter
 

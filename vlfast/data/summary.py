@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from vlfast.data.files import listing
+from vlfast.data.files.documents import listing
 from vlfast.data.reader import Split
 from vlfast.data.verify import find_splits
 

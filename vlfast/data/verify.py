@@ -8,7 +8,7 @@ import numpy as np
 
 from vlfast.console import progress
 from vlfast.data.checksums import Checksums
-from vlfast.data.files import file_sha256, listing
+from vlfast.data.files.documents import file_sha256, listing
 from vlfast.data.index import CHECKSUMS, index_problems, map_index
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, Shard, shard_name
 from vlfast.data.partial import Partial

@@ -33,7 +33,7 @@ from vlfast.data.manifest import (
 )
 from vlfast.data.partial import Partial
 from vlfast.data.samples import Layout, Sample, encode
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.verify import check_shard
 from vlfast.errors import InputError
 

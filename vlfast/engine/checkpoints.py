@@ -18,8 +18,8 @@ from pathlib import Path
 import msgspec
 
 from vlfast.console import say
-from vlfast.data.files import read_json
-from vlfast.data.saving import replacing
+from vlfast.data.files.documents import read_json
+from vlfast.data.files.saving import replacing
 from vlfast.errors import InputError
 
 FOLDER, LAST, BEST = "checkpoints", "last", "best"

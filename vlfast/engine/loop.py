@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vlfast.console import Advance, format_metrics, progress, say
-from vlfast.data.address import Address
+from vlfast.data.remote.address import Address
 from vlfast.engine import ranks
 from vlfast.engine.checkpoints import Saved
 from vlfast.engine.plateau import out_of_patience, plateau_cut

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import msgspec
 import tomli_w
 
-from vlfast.data.files import read_toml
+from vlfast.data.files.documents import read_toml
 from vlfast.engine import experiment
 from vlfast.engine.checkpoints import Checkpoints, Saved
 from vlfast.engine.settings import EARLIER, Training

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 import tyro
 
 from vlfast.console import refuse_credentials
-from vlfast.data.address import CACHE_GIB, Location, locate
+from vlfast.data.remote.address import CACHE_GIB, Location, locate
 from vlfast.engine.schedule import PERCENT, Schedule, Shape, updates_in
 from vlfast.errors import InputError, flag
 from vlfast.ops.dispatch import Kernels

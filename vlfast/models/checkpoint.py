@@ -10,16 +10,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from vlfast.data import hub
-from vlfast.data.files import read_json
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
-from vlfast.data.tokenizer import Tokenizer
-from vlfast.engine.checkpoints import BEST, behind
-from vlfast.engine.experiment import Experiment
-from vlfast.errors import InputError
-from vlfast.models.change import Change, Code
-from vlfast.models.config import EncoderConfig
-from vlfast.models.files import (
+from vlfast.checkpoint.change import Change, Code
+from vlfast.checkpoint.files import (
     CONFIG,
     WEIGHTS,
     describe,
@@ -28,6 +20,14 @@ from vlfast.models.files import (
     unlike,
     write_folder,
 )
+from vlfast.data.files.documents import read_json
+from vlfast.data.remote import hub
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
+from vlfast.data.text.tokenizer import Tokenizer
+from vlfast.engine.checkpoints import BEST, behind
+from vlfast.engine.experiment import Experiment
+from vlfast.errors import InputError
+from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.models.released import (
     ANSWER_BIAS,

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from vlfast.data.limits import AXIS, LAYERS
+from vlfast.data.files.limits import AXIS, LAYERS
 from vlfast.errors import InputError
 
 

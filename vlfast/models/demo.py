@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model

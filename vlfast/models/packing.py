@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.models.examples import Image, Piece
 from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
 from vlfast.ops.dispatch import extension

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from vlfast.data.files import read_json
-from vlfast.data.pickles import load_plain
+from vlfast.data.files.documents import read_json
+from vlfast.data.files.pickles import load_plain
 from vlfast.errors import InputError
 
 ANNOTATORS = 10

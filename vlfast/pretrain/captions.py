@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.files import read_lines
+from vlfast.data.files.documents import read_lines
 from vlfast.errors import InputError
 
 LAYOUT = "Each line must be a caption, a tab and an http(s) URL, saved as UTF-8."

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from vlfast.data.files import listing, parse_image_id, read_json
+from vlfast.data.files.documents import listing, parse_image_id, read_json
 from vlfast.errors import InputError
 from vlfast.pretrain.answers import ANNOTATORS
 

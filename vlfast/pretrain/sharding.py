@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.conversion import word_pieces, write_samples
-from vlfast.data.features import Members, RegionSource
+from vlfast.data.features.stored import Members, RegionSource
 from vlfast.data.manifest import MANIFEST, Manifest
 from vlfast.data.samples import Sample, encode
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.sharding import word_pieces, write_samples
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError

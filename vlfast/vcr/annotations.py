@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from vlfast.data.files import decode_json, parse_image_id, read_lines
+from vlfast.data.files.documents import decode_json, parse_image_id, read_lines
 from vlfast.data.workers import in_order
 from vlfast.errors import InputError
 

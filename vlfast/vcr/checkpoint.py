@@ -11,13 +11,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from vlfast.data.files import read_json
-from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
-from vlfast.engine.device import choose_device
-from vlfast.engine.experiment import Experiment
-from vlfast.errors import InputError
-from vlfast.models.change import Change, Code
-from vlfast.models.files import (
+from vlfast.checkpoint.change import Change, Code
+from vlfast.checkpoint.files import (
     CONFIG,
     WEIGHTS,
     describe,
@@ -25,6 +20,11 @@ from vlfast.models.files import (
     read_tensors,
     write_folder,
 )
+from vlfast.data.files.documents import read_json
+from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
+from vlfast.engine.device import choose_device
+from vlfast.engine.experiment import Experiment
+from vlfast.errors import InputError
 from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.vcr.model import Config, Model, TabVcr
 from vlfast.vcr.r2c import R2C

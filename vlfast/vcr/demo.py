@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, Sentence
-from vlfast.vcr.sharding import Embedded, Embeddings, Images, Pair, write_vcr_split
+from vlfast.vcr.prepare.samples import Embedded, Embeddings, Images, Pair, write_vcr_split
 from vlfast.vcr.words import NAMES, PERSON, Item
 
 COLOURS = ["red", "green", "blue", "yellow"]

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from vlfast.checkpoint.files import write_released
 from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.errors import InputError
-from vlfast.models.files import write_released
 from vlfast.vcr.checkpoint import load_checkpoint
 from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.vcr.released import released_config, released_state

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.csv_files import FORMULA, csv_bytes
-from vlfast.data.files import listing
-from vlfast.data.saving import json_bytes
+from vlfast.data.files.csv_files import FORMULA, csv_bytes
+from vlfast.data.files.documents import listing
+from vlfast.data.files.saving import json_bytes
 from vlfast.scores import TEXT_HASH, Array, Files, Scores, options_hash, sample, softmax
-from vlfast.vcr.analysis import analyse, print_analysis, question_type
 from vlfast.vcr.annotations import CHOICES, TASKS, Sentence
+from vlfast.vcr.breakdowns import analyse, print_analysis, question_type
 from vlfast.vcr.settings import ACCURACIES
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.files import parse_image_id, read_json
+from vlfast.data.files.documents import parse_image_id, read_json
 from vlfast.data.workers import in_order, slices
 from vlfast.errors import InputError
 

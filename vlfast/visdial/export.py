@@ -4,12 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from vlfast.data.saving import json_bytes
+from vlfast.checkpoint.files import write_released
+from vlfast.data.files.saving import json_bytes
 from vlfast.data.sources import VISUAL_GENOME
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
-from vlfast.models.files import write_released
 from vlfast.models.released import export_config, export_weights
 from vlfast.visdial.settings import InputSettings
 

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from vlfast.data.boxes import check_boxes
-from vlfast.data.regions import Regions, region_rows
+from vlfast.data.features.boxes import check_boxes
+from vlfast.data.features.regions import Regions, region_rows
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
 from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.graphs import Graphs

@@ -10,7 +10,7 @@ from vlfast.arrays import Indices
 from vlfast.console import say
 from vlfast.data.manifest import DELETE_FIRST, MANIFEST
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.config import EncoderConfig

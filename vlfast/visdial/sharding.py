@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from vlfast import scores
 from vlfast.console import say
-from vlfast.data.conversion import word_pieces, write_samples
-from vlfast.data.features import Members
+from vlfast.data.features.stored import Members
 from vlfast.data.samples import Sample, encode
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.sharding import word_pieces, write_samples
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import write_split
 from vlfast.ops.dispatch import extension

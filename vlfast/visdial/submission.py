@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.files import listing, parse_image_id, read_json
+from vlfast.data.files.documents import listing, parse_image_id, read_json
 from vlfast.errors import InputError
 from vlfast.visdial.annotations import DialogNumber, Dialogs
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vlfast.data.regions import Regions
+from vlfast.data.features.regions import Regions
 from vlfast.data.sources import BOXES, Extractor
 from vlfast.extras import needs_extra
 from vlfast.vision.images import load_image

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from vlfast.console import progress, say
-from vlfast.data.features import Members
-from vlfast.data.files import listing
+from vlfast.data.features.regions import half_precision, region_rows
+from vlfast.data.features.stored import Members
+from vlfast.data.files.documents import listing
 from vlfast.data.journal import Job, PerSample, digests
-from vlfast.data.regions import half_precision, region_rows
 from vlfast.data.sources import Extractor
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import ahead

@@ -10,7 +10,7 @@ from vlfast.engine.settings import Precision
 from vlfast.errors import InputError, flag
 
 if TYPE_CHECKING:
-    from vlfast.data.features import RegionSource
+    from vlfast.data.features.stored import RegionSource
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class RegionFlags:
 
             return ExtractedFeatures(self, image_ids, skip_missing)
         if self.features:
-            from vlfast.data.features import ImageFeatures
+            from vlfast.data.features.stored import ImageFeatures
 
             return ImageFeatures(self.features, image_ids, self.feature_source, skip_missing)
         return None

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.files import listing, parse_image_id, walk
+from vlfast.data.files.documents import listing, parse_image_id, walk
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from vlfast.data import hub
+from vlfast.data.remote import hub
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 

@@ -5,11 +5,11 @@ from zlib import crc32
 
 import numpy as np
 import pytest
-from data_files import small_dialogs, tsv_line, write_json
-from helpers import TOKENIZER
+from support.data_files import small_dialogs, tsv_line, write_json
+from support.helpers import TOKENIZER
 
-from vlfast.data.features import ImageFeatures
-from vlfast.data.regions import Regions, region_rows
+from vlfast.data.features.regions import Regions, region_rows
+from vlfast.data.features.stored import ImageFeatures
 from vlfast.errors import InputError
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.visdial import Ranker

@@ -1,4 +1,3 @@
-import itertools
 import os
 import pickle
 import re
@@ -8,28 +7,14 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from data_files import random_regions
-from feature_files import LAYOUTS, info, mmf_npy, starter_h5, tsv_parts, write_lmdb
+from support.data_files import random_regions
+from support.feature_files import LAYOUTS, info, mmf_npy, starter_h5, tsv_parts, write_lmdb
+from support.feature_layouts import COUNTS, IDS, IMAGES, NAMED, read, write
 
-from vlfast.data.features import ImageFeatures
+from vlfast.data.features.regions import half_precision, region_rows
+from vlfast.data.features.stored import ImageFeatures
 from vlfast.data.journal import digests
-from vlfast.data.regions import half_precision, region_rows
 from vlfast.errors import InputError
-
-SPELLINGS = ["{}", "{:012d}", "COCO_train2014_{:012d}", "VisualDialog_val2018_{:012d}"]
-COUNTS = {581929: 10, 9: 100, 123: 37, 4000: 36, 77: 11}  # regions, by image id
-IMAGES = {i: replace(random_regions(i, n, 8, 5), width=300 + n) for i, n in COUNTS.items()}
-NAMED = {s.format(i): IMAGES[i] for s, i in zip(itertools.cycle(SPELLINGS), IMAGES)}
-IDS = sorted(IMAGES)
-
-
-def write(layout, folder, images=NAMED):
-    folder.mkdir(exist_ok=True)
-    return LAYOUTS[layout][0](folder, images)
-
-
-def read(paths, ids=IDS, source="mine"):
-    return list(ImageFeatures(paths, ids, source))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -58,7 +43,7 @@ def test_every_layout_gives_the_same_values(tmp_path, layout):
 
 
 def test_missing_images_may_be_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlfast.data.formats.lmdb.KEYS_AT_ONCE", 2)
+    monkeypatch.setattr("vlfast.data.features.lmdb.KEYS_AT_ONCE", 2)
     paths = write("vilbert-lmdb", tmp_path)
     source = ImageFeatures(paths, [5, *COUNTS, 6], "mine", skip_missing=True)
     assert source.image_ids == list(COUNTS)

@@ -5,11 +5,11 @@ from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
-from data_files import random_regions, tsv_line
+from support.data_files import random_regions, tsv_line
 
-from vlfast.data.features import ImageFeatures
-from vlfast.data.formats.tsv import BottomUpTsv
-from vlfast.data.regions import region_rows
+from vlfast.data.features.regions import region_rows
+from vlfast.data.features.stored import ImageFeatures
+from vlfast.data.features.tsv import BottomUpTsv
 from vlfast.errors import InputError
 
 HEADER = "image_id\timage_w\timage_h\tnum_boxes\tboxes\tfeatures\n"

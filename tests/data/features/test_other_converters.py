@@ -7,12 +7,12 @@ from dataclasses import replace
 import lmdb
 import numpy as np
 import pytest
-from data_files import random_regions, tsv_line
-from feature_files import COLUMNS, LAYOUTS, write_lmdb
+from support.data_files import random_regions, tsv_line
+from support.feature_files import COLUMNS, LAYOUTS, write_lmdb
 
-from vlfast.data.features import ImageFeatures
-from vlfast.data.formats.encoded import require_float32
-from vlfast.data.regions import half_precision, region_rows
+from vlfast.data.features.encoded import require_float32
+from vlfast.data.features.regions import half_precision, region_rows
+from vlfast.data.features.stored import ImageFeatures
 from vlfast.errors import InputError
 
 SMALL, WIDE = random_regions(0, 4, 8, 5), random_regions(0, 4, 2048)

@@ -15,23 +15,23 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from data_files import small_dialogs, write_json
-from streaming_helpers import Handler, serve
+from support.data_files import small_dialogs, write_json
+from support.streaming_helpers import Handler, serve
 
 from vlfast.analysis.saved import load_scores
 from vlfast.arguments import parse_recipe
-from vlfast.data import limits
-from vlfast.data.features import ImageFeatures
-from vlfast.data.files import file_sha256, read_json, read_toml
+from vlfast.data.features.stored import ImageFeatures
+from vlfast.data.files import limits
+from vlfast.data.files.documents import file_sha256, read_json, read_toml
 from vlfast.data.manifest import SEAL, Manifest, _sha256
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_checkpoint, load_text_encoder, read_config
 from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import read_questions as read_vqa
 from vlfast.vcr.annotations import read_questions as read_vcr
-from vlfast.vcr.features import _H5File
+from vlfast.vcr.prepare.h5_files import _H5File
 from vlfast.visdial.annotations import read_dialogs
 from vlfast.visdial.dense import read_dense
 
@@ -251,7 +251,7 @@ def test_a_served_manifest(tmp_path, monkeypatch):
         BaseHTTPRequestHandler.end_headers(handler)
 
     monkeypatch.setattr(Handler, "end_headers", end_headers)
-    monkeypatch.setattr("vlfast.data.download.PAUSES", ())
+    monkeypatch.setattr("vlfast.data.remote.download.PAUSES", ())
     (tmp_path / "val" / "manifest.json").write_bytes(gzip.compress(b" " * (1 << 20)) * (8 << 10))
     with serve(tmp_path) as server, refused("that a manifest may take"):
         Split(server.url, "val")

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from vlfast.data.pickles import load_plain
+from vlfast.data.files.pickles import load_plain
 
 MATRIX = np.arange(12).reshape(3, 4)
 RECORD = {

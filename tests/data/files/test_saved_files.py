@@ -4,16 +4,16 @@ import json
 import re
 
 import pytest
-from data_files import VOCABULARY, small_dialogs, small_tokenizer, write_json
+from support.data_files import VOCABULARY, small_dialogs, small_tokenizer, vcr_line, write_json
 
 from vlfast.arguments import parse_recipe
-from vlfast.data.files import read_entries
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.files.documents import read_entries
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.models.checkpoint import read_config
 from vlfast.vcr.annotations import read_questions
-from vlfast.vcr.detections import read_vocabulary
+from vlfast.vcr.prepare.detections import read_vocabulary
 
 LINES = {
     "bom": lambda text: "\ufeff" + text,
@@ -61,15 +61,6 @@ def test_ranks_and_dense_annotations(save, tmp_path, resave):
     ranks, dense = save("ranks.json", ranks), save("dense.json", dense)
     metrics = run(Evaluation(ranks=ranks, dialogs=dialogs, dense=dense, out=ranks.parent / "out"))
     assert (metrics["mean_rank"], metrics["ndcg"]) == (2, 1)
-
-
-def vcr_line(annot_id, img_id):
-    choices = [["café", [0]]] * 4
-    question = {"objects": ["person"], "question": ["谁", [0]], "img_id": img_id}
-    question |= {"rationale_choices": choices, "answer_choices": choices, "annot_id": annot_id}
-    return (
-        json.dumps(question | {"rationale_label": 1, "answer_label": 2}, ensure_ascii=False) + "\n"
-    )
 
 
 @each(LINES | CR | BLANK | NUMBERS)

@@ -4,16 +4,16 @@ import socket
 from contextlib import ExitStack
 from dataclasses import replace
 
-import buckets
 import fsspec
-import helpers
 import pytest
-from streaming_helpers import serve
+from support import buckets, helpers
+from support.streaming_helpers import serve
 
 from vlfast import evaluate
-from vlfast.data import download, writer
-from vlfast.data.address import locate
+from vlfast.data import writer
 from vlfast.data.reader import Split
+from vlfast.data.remote import download
+from vlfast.data.remote.address import locate
 from vlfast.errors import InputError
 from vlfast.train import train
 

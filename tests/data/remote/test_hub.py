@@ -7,14 +7,14 @@ import sys
 
 import pytest
 import transformers
-from doc_files import write_hub
+from support.doc_files import write_hub
 
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_text_encoder
 
 LOAD = """
 import sys, time
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import load_text_encoder
 from vlfast.vcr.cnn.weights import load_resnet

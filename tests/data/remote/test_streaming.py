@@ -18,24 +18,23 @@ from functools import partial
 from pathlib import Path
 
 import fsspec
-import helpers
 import numpy as np
-import processes
 import pytest
-import vcr_helpers
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.registry import _registry
-from streaming_helpers import FAULTS, cached_bytes, flaky, read_at_random, serve
+from support import helpers, processes, vcr_helpers
+from support.streaming_helpers import FAULTS, cached_bytes, flaky, read_at_random, serve
 
 from vlfast import evaluate, stopping
 from vlfast.arguments import parse_recipe
-from vlfast.data import download, writer
-from vlfast.data.address import locate
-from vlfast.data.cache import Cache, Entry
+from vlfast.data import writer
 from vlfast.data.manifest import Manifest
 from vlfast.data.order import Order
 from vlfast.data.reader import Split
-from vlfast.data.remote import FETCHER
+from vlfast.data.remote import download
+from vlfast.data.remote.address import locate
+from vlfast.data.remote.cache import Cache, Entry
+from vlfast.data.remote.streaming import FETCHER
 from vlfast.errors import InputError
 from vlfast.train import train
 from vlfast.visdial.rounds import RoundReader
@@ -192,7 +191,7 @@ def test_a_late_thread_fetches_nothing_that_its_reader_has_passed(root, tmp_path
         return guard(cache)
 
     monkeypatch.setattr(Cache, "_guard", stall_one_thread)
-    monkeypatch.setattr("vlfast.data.remote.unless_signalled", lambda work, _: work())
+    monkeypatch.setattr("vlfast.data.remote.streaming.unless_signalled", lambda work, _: work())
     with serve(root) as server:
         split = Split(locate(server.url, tmp_path, room(root, 2)), "train")
         for (sample,) in split.sweep(np.arange(SHARDS), "read"):

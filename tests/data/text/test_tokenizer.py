@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import tokenizers
-from data_files import VOCABULARY, pieces, small_tokenizer
+from support.data_files import VOCABULARY, pieces, small_tokenizer
 
-from vlfast.data import tokenizer as module
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text import tokenizer as module
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 
 TEXTS = ["Is it a CAFÉ", "", " two\u00a0dogs ", "a [SEP] cat"]
@@ -85,7 +85,7 @@ def test_loading_is_light_and_explains_being_offline(tmp_path):
     script = f"""
 import sys
 import vlfast.data.order, vlfast.data.reader, vlfast.shard, vlfast.visdial.sharding
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 Tokenizer.load({str(tmp_path)!r})
 print(sorted({{"torch", "transformers"}} & set(sys.modules)))
 Tokenizer.load("google-bert/bert-base-uncased")

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from data_files import VOCABULARY, small_dialogs, small_tokenizer, write_json
-from helpers import SPECIALS, TOKENIZER, WORDS, recipe, write_split
+from support.data_files import VOCABULARY, small_dialogs, small_tokenizer, write_json
+from support.helpers import SPECIALS, TOKENIZER, WORDS, recipe, write_split
 
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
 from vlfast.models.checkpoint import load_checkpoint

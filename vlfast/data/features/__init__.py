@@ -1,1 +1,1 @@
-"""Readers of the feature files that other projects write, one a format."""
+"""An image's regions, and readers of the feature files that other projects write."""

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from vlfast.data.formats.encoded import ENCODED, decode, require_float32
-from vlfast.data.pickles import load_plain
-from vlfast.data.regions import Regions
+from vlfast.data.features.encoded import ENCODED, decode, require_float32
+from vlfast.data.features.regions import Regions
+from vlfast.data.files.pickles import load_plain
 from vlfast.data.sources import VISUAL_GENOME_CLASSES, VISUAL_GENOME_WIDTH
 from vlfast.errors import InputError
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from vlfast.console import say_once
-from vlfast.data.files import parse_image_id
-from vlfast.data.formats.reader import FIELDS, Reader
-from vlfast.data.limits import most_unpacked, require_size
+from vlfast.data.features.base import FIELDS, Reader
+from vlfast.data.files.documents import parse_image_id
+from vlfast.data.files.limits import most_unpacked, require_size
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 

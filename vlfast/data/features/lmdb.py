@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vlfast.data.files import parse_image_id
-from vlfast.data.formats.reader import Reader, load_record
+from vlfast.data.features.base import Reader, load_record
+from vlfast.data.files.documents import parse_image_id
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from vlfast.data.files import parse_image_id, walk
-from vlfast.data.formats.reader import FIELDS, Reader, load_record
-from vlfast.data.limits import ALLOWANCE
-from vlfast.data.numpy_files import DAMAGE, read_header, read_npy, read_npz
+from vlfast.data.features.base import FIELDS, Reader, load_record
+from vlfast.data.files.documents import parse_image_id, walk
+from vlfast.data.files.limits import ALLOWANCE
+from vlfast.data.files.numpy_files import DAMAGE, read_header, read_npy, read_npz
 from vlfast.errors import InputError
 
 SUFFIXES = (".npy", ".npz")

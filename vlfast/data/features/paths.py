@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlfast.data.formats import lmdb, npy
-from vlfast.data.formats.h5 import H5
-from vlfast.data.formats.reader import Reader
-from vlfast.data.formats.tsv import BottomUpTsv
+from vlfast.data.features import lmdb, npy
+from vlfast.data.features.base import Reader
+from vlfast.data.features.h5 import H5
+from vlfast.data.features.tsv import BottomUpTsv
 from vlfast.errors import InputError
 
 FORMATS = (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vlfast.data.boxes import check_boxes
+from vlfast.data.features.boxes import check_boxes
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import extension
 

@@ -8,10 +8,17 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.files import listing
-from vlfast.data.formats.paths import FORMATS, open_readers
-from vlfast.data.formats.reader import Reader, examine
-from vlfast.data.regions import NO_BOXES, NO_SIZES, Regions, half_precision, numbers, region_rows
+from vlfast.data.features.base import Reader, examine
+from vlfast.data.features.paths import FORMATS, open_readers
+from vlfast.data.features.regions import (
+    NO_BOXES,
+    NO_SIZES,
+    Regions,
+    half_precision,
+    numbers,
+    region_rows,
+)
+from vlfast.data.files.documents import listing
 from vlfast.data.sources import VISUAL_GENOME, VISUAL_GENOME_WIDTH
 from vlfast.data.workers import in_order
 from vlfast.errors import InputError

@@ -11,9 +11,9 @@ import codecs
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlfast.data.files import parse_image_id
-from vlfast.data.formats.encoded import CUT_SHORT
-from vlfast.data.formats.reader import BOTTOM_UP, FIELDS, LXMERT, Reader
+from vlfast.data.features.base import BOTTOM_UP, FIELDS, LXMERT, Reader
+from vlfast.data.features.encoded import CUT_SHORT
+from vlfast.data.files.documents import parse_image_id
 from vlfast.errors import InputError
 
 HEAD = 4096  # bytes that hold a line's first four fields

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from vlfast.data import limits
+from vlfast.data.files import limits
 from vlfast.errors import InputError
 
 IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.0|\.jpe?g|\.png)?", re.IGNORECASE)

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlfast.data.limits import most_unpacked, require_size
+from vlfast.data.files.limits import most_unpacked, require_size
 
 # What a damaged file raises. Python's parser, which reads the header, adds the last three.
 DAMAGE = (

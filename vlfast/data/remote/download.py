@@ -18,9 +18,9 @@ import fsspec
 import msgspec
 
 from vlfast.console import say
-from vlfast.data.address import EXTRAS, Address
-from vlfast.data.files import file_sha256
-from vlfast.data.limits import ALLOWANCE
+from vlfast.data.files.documents import file_sha256
+from vlfast.data.files.limits import ALLOWANCE
+from vlfast.data.remote.address import EXTRAS, Address
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from vlfast.console import refuse_credentials
-from vlfast.data.files import read_json
+from vlfast.data.files.documents import read_json
 from vlfast.errors import InputError
 
 WEIGHTS = "model.safetensors", "pytorch_model.bin"  # in order of preference

@@ -14,12 +14,12 @@ from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
-from vlfast.data.address import Address
-from vlfast.data.cache import KEY, Cache, Entry
-from vlfast.data.download import download
-from vlfast.data.files import file_sha256
+from vlfast.data.files.documents import file_sha256
 from vlfast.data.manifest import INDEX, MANIFEST, SHARD_AGAIN, Manifest, shard_name
 from vlfast.data.order import Stage
+from vlfast.data.remote.address import Address
+from vlfast.data.remote.cache import KEY, Cache, Entry
+from vlfast.data.remote.download import download
 from vlfast.errors import InputError
 from vlfast.stopping import unless_signalled
 

@@ -14,7 +14,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from vlfast.console import say
-from vlfast.data.tokenizer_files import BERT_SPECIALS, load_backend, special_id, word_piece
+from vlfast.data.text.tokenizer_files import BERT_SPECIALS, load_backend, special_id, word_piece
 from vlfast.errors import InputError
 
 UNUSUAL = 0.01  # a share of unknown tokens

@@ -10,8 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from vlfast.data import hub
-from vlfast.data.files import read_entries, read_json
+from vlfast.data.files.documents import read_entries, read_json
+from vlfast.data.remote import hub
 from vlfast.errors import InputError
 
 BERT_SPECIALS = {

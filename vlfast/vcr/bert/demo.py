@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from vlfast.data.reader import Split
-from vlfast.data.tokenizer import Tokenizer
-from vlfast.data.tokenizer_files import BERT_SPECIALS
+from vlfast.data.text.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer_files import BERT_SPECIALS
 from vlfast.models.config import EncoderConfig
 from vlfast.models.demo import write_random
 from vlfast.vcr.annotations import CHOICES, Question, Sentence
-from vlfast.vcr.sharding import write_vcr_split
+from vlfast.vcr.prepare.samples import write_vcr_split
 
 ANIMALS = [  # one for each choice
     ("cows", "meadow", "grass"),

@@ -24,7 +24,7 @@ from vlfast.models.model import Model
 from vlfast.models.provenance import require_embeddings
 from vlfast.models.splitting import MOST_ROWS, row_budget
 from vlfast.vcr.bert.pairs import ADAPTED, PairFormat, pack_pairs
-from vlfast.vcr.sharding import Pair
+from vlfast.vcr.prepare.samples import Pair
 
 Embeddings = NDArray[np.float16]  # [words, width]
 

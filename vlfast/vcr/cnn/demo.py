@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from safetensors.torch import save
 from torch import nn
 
-from vlfast.data.saving import replacing
+from vlfast.data.files.saving import replacing
 from vlfast.vcr import demo
 from vlfast.vcr.cnn.config import CnnConfig
 from vlfast.vcr.cnn.extraction import Extraction, Scene
 from vlfast.vcr.cnn.network import ObjectCnn
 from vlfast.vcr.cnn.pictures import Picture, stack
 from vlfast.vcr.cnn.weights import PLACES, load_resnet
-from vlfast.vcr.sharding import Images
+from vlfast.vcr.prepare.samples import Images
 
 TILE = 32  # pixels
 MARGIN = 8  # puts two by two cells of the trunk's output well within each tile

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vlfast.data.features import Members
+from vlfast.data.features.stored import Members
 from vlfast.engine.device import compute_dtype
 from vlfast.engine.loader import ahead, to_device
 from vlfast.vcr.cnn.config import MASK_SIZE, Size
 from vlfast.vcr.cnn.pictures import Boxes, Picture, Polygon, grid_mask, stack
 from vlfast.vcr.cnn.weights import ResNet
-from vlfast.vcr.sharding import Images
+from vlfast.vcr.prepare.samples import Images
 
 BATCH = {"cuda": 32, "cpu": 1}  # images; a CPU is quickest with what fits its cache
 

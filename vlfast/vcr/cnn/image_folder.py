@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress, say
-from vlfast.data.boxes import check_boxes
-from vlfast.data.files import listing, read_json, read_json_lines
+from vlfast.data.features.boxes import check_boxes
+from vlfast.data.files.documents import listing, read_json, read_json_lines
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import Question
 from vlfast.vcr.cnn.extraction import Scene

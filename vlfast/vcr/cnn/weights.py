@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlfast.data import hub
-from vlfast.data.files import listing, read_json
+from vlfast.checkpoint.files import read_tensors, unlike
+from vlfast.data.files.documents import listing, read_json
+from vlfast.data.remote import hub
 from vlfast.errors import InputError
-from vlfast.models.files import read_tensors, unlike
 from vlfast.vcr.cnn.config import DEFAULT_RESNET, CnnConfig, source_prefix
 from vlfast.vcr.cnn.network import ObjectCnn
 

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import pybase64
 
-from vlfast.data.files import read_entries, read_lines
-from vlfast.data.pickles import load_plain
+from vlfast.data.files.documents import read_entries, read_lines
+from vlfast.data.files.pickles import load_plain
 from vlfast.data.sources import VISUAL_GENOME_CLASSES
 from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, image_number

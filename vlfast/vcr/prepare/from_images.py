@@ -12,13 +12,13 @@ from vlfast.data.journal import PerSample
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.vcr.annotations import Question
 from vlfast.vcr.cnn.config import CANVAS
-from vlfast.vcr.cnn.detection import NOT_LABELS, Found, detect, labels_of
 from vlfast.vcr.cnn.extraction import Extraction, Scene
-from vlfast.vcr.cnn.files import ImageFiles
+from vlfast.vcr.cnn.image_folder import ImageFiles
 from vlfast.vcr.cnn.weights import load_resnet
-from vlfast.vcr.inputs import VcrInputs
-from vlfast.vcr.new_tags import images_that_could_match
-from vlfast.vcr.sharding import Images
+from vlfast.vcr.prepare.detector import NOT_LABELS, Found, detect, labels_of
+from vlfast.vcr.prepare.flags import VcrInputs
+from vlfast.vcr.prepare.samples import Images
+from vlfast.vcr.tags.new_tags import images_that_could_match
 from vlfast.vision.detector import Detector
 
 MOST_THREADS = 16  # that decode and resize

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress
-from vlfast.data.limits import require_size
+from vlfast.data.files.limits import require_size
 from vlfast.data.workers import in_order
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 from vlfast.vcr.annotations import CHOICES, TASKS, Question
-from vlfast.vcr.detections import Detections
-from vlfast.vcr.sharding import Embedded, Pair
+from vlfast.vcr.prepare.detections import Detections
+from vlfast.vcr.prepare.samples import Embedded, Pair
 from vlfast.vcr.words import Item, question_items
 
 SAME_SPLIT = "Give the complete file of the split that the questions are from."

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlfast.console import progress
+from vlfast.data.features.regions import to_half
 from vlfast.data.manifest import Manifest
-from vlfast.data.regions import to_half
 from vlfast.data.samples import Sample, encode
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.workers import in_order, slices
 from vlfast.data.writer import SplitWriter, write_split
 from vlfast.errors import InputError

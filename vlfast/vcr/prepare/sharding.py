@@ -9,16 +9,16 @@ from vlfast.console import say
 from vlfast.data.manifest import Manifest
 from vlfast.data.partial import not_ours
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUAL_GENOME
-from vlfast.data.tokenizer import Tokenizer
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.errors import flag
 from vlfast.vcr.annotations import NewTags, Question, read_questions
-from vlfast.vcr.detections import Detections, locate, read_released_tags
-from vlfast.vcr.features import EmbeddingFiles, FeatureFiles
-from vlfast.vcr.inputs import VcrInputs
-from vlfast.vcr.new_tags import tag_questions
-from vlfast.vcr.sharding import Embeddings, Images, add_questions
+from vlfast.vcr.prepare.detections import Detections, locate, read_released_tags
+from vlfast.vcr.prepare.flags import VcrInputs
+from vlfast.vcr.prepare.h5_files import EmbeddingFiles, FeatureFiles
+from vlfast.vcr.prepare.samples import Embeddings, Images, add_questions
 from vlfast.vcr.switches import require_switch
+from vlfast.vcr.tags.new_tags import tag_questions
 
 
 def shard_vcr(given: VcrInputs) -> None:
@@ -45,7 +45,7 @@ def shard_vcr(given: VcrInputs) -> None:
                 )
         extracted = None
         if given.images:
-            from vlfast.vcr.cnn.conversion import FromImages  # needs the vision extra
+            from vlfast.vcr.prepare.from_images import FromImages  # needs the vision extra
 
             extracted = FromImages(given, questions)
         tokenizer, embeddings = _text_sources(given, questions, files)

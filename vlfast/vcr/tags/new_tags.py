@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from vlfast.console import progress
 from vlfast.vcr.annotations import NewTags, Question, Token, check_tags
-from vlfast.vcr.tagger import CACHED_WORDS, Tagger
-from vlfast.vcr.wordnet import Nouns, Sense, wu_palmer
+from vlfast.vcr.tags.tagger import CACHED_WORDS, Tagger
+from vlfast.vcr.tags.wordnet import Nouns, Sense, wu_palmer
 from vlfast.vcr.words import NAMES, PERSON
 
 THRESHOLD = 0.95

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlfast.vcr import nltk_data
+from vlfast.vcr.tags import nltk_data
 
 CACHED_WORDS = 1 << 17  # VCR has fewer
 

@@ -7,7 +7,7 @@ sense when it is first met, and keeps its ancestors.
 from dataclasses import dataclass
 
 from vlfast.errors import InputError
-from vlfast.vcr import nltk_data
+from vlfast.vcr.tags import nltk_data
 
 ENDINGS = (
     *(("s", ""), ("ses", "s"), ("ves", "f"), ("xes", "x"), ("zes", "z")),

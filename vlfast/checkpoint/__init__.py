@@ -1,0 +1,1 @@
+"""Describing, matching and starting from saved weights, for any model."""

@@ -1,0 +1,1 @@
+"""Data and models at an address: fetching, caching and streaming them."""

@@ -1,0 +1,1 @@
+"""New tags, and the language tools that find them."""
