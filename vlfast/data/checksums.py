@@ -41,7 +41,7 @@ class Checksums:
         self._begun += piece[:lacking]
         if len(piece) >= lacking:
             rest = memoryview(piece)[lacking:]
-            self._pages += map(_whole_pages, (self._begun, rest))
+            self._pages += _whole_pages(self._begun), _whole_pages(rest)
             self._begun = bytes(rest[len(rest) // PAGE * PAGE :])
 
     @property
