@@ -1,4 +1,4 @@
-"""Training on a CPU, against stock PyTorch, compiled or not, and against the CPU's own matrix product.
+"""Training on a CPU, against stock PyTorch, compiled or not, and against a bare matrix product.
 
 The case cpu_cores gives what a second core adds, to training and to scoring.
 """
