@@ -5,7 +5,14 @@ import dataclasses
 import pytest
 import torch
 from support.attention_cases import TEXT, USES, build, paired, random_plan, shared
-from support.attention_checks import on, seed_of_next_call, three_ways
+from support.attention_checks import (
+    HEADS,
+    assert_same,
+    on,
+    out_and_grad,
+    seed_of_next_call,
+    three_ways,
+)
 from torch.utils.checkpoint import checkpoint
 
 from vlfast.errors import InputError
@@ -14,8 +21,6 @@ from vlfast.ops.attention_kernel import HEAD_WIDTHS, dropout_mask
 from vlfast.ops.dispatch import dropout_seed, kernels
 
 pytestmark = pytest.mark.usefixtures("nan_buffers")
-
-HEADS = 2
 
 
 def check(device, use, head_width, rate=0.0, heads=HEADS, spread=1.0):
@@ -68,16 +73,6 @@ def merged_case(device, plan=USES["shared"][0][0]):
     generator = torch.Generator().manual_seed(0)
     rows = torch.randn(plan.query_rows, 3 * HEADS * 32, generator=generator)
     return rows.to(device, torch.bfloat16), on(device, plan)
-
-
-def out_and_grad(rows, plan, rate=0.0, function=attention):
-    rows = rows.detach().requires_grad_()
-    out = function(rows, plan, HEADS, rate)
-    return out.detach(), *torch.autograd.grad(out, rows, out.detach())
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_no_rows(kernel_device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.attention_cases import TEXT, USES, build, paired, random_plan, shared
-from support.attention_checks import three_ways
+from support.attention_checks import HEADS, assert_same, out_and_grad, three_ways
 from support.cpu_kernels import DTYPES, assert_same_on_any_threads, assert_within_twice_stock
 from support.cpu_kernels import lanes as lanes
 from torch.utils.checkpoint import checkpoint
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from vlfast.ops.attention import attention, co_attention
 from vlfast.ops.dispatch import dropout_seed, kernels
 
-HEADS, SHARED = 2, USES["shared"][0][0]
+SHARED = USES["shared"][0][0]
 
 
 def check(dtype, use, head_width, rate=0.0, heads=HEADS, spread=1.0):
@@ -58,16 +58,6 @@ def test_scores_beyond_the_range_of_exp(lanes, dtype):
 def merged(plan, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     return torch.randn(plan.query_rows, 3 * HEADS * 20, generator=generator).to(dtype)
-
-
-def out_and_grad(rows, plan, rate=0.0, function=attention):
-    rows = rows.detach().requires_grad_()
-    out = function(rows, plan, HEADS, rate)
-    return out.detach(), *torch.autograd.grad(out, rows, out.detach())
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_no_rows(lanes):

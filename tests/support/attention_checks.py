@@ -9,6 +9,8 @@ from vlfast.ops.attention import attention, co_attention
 from vlfast.ops.attention_kernel import dropout_mask
 from vlfast.ops.dispatch import dropout_seed
 
+HEADS = 2
+
 
 def on(device, plan):
     return dataclasses.replace(plan, work=plan.work.to(device))
@@ -74,3 +76,13 @@ def three_ways(device, dtype, use, head_width, rate, heads, spread):
     actual = results(fused, device, dtype)
     assert not any(result[zero].any() for result, zero in zip(actual, unused, strict=True))
     return actual, results(dense, "cpu", dtype), results(dense, "cpu", torch.float64)
+
+
+def out_and_grad(rows, plan, rate=0.0, function=attention):
+    rows = rows.detach().requires_grad_()
+    out = function(rows, plan, HEADS, rate)
+    return out.detach(), *torch.autograd.grad(out, rows, out.detach())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
