@@ -100,9 +100,10 @@ def sent_and_seeded(settings):
     with patch.object(reducer, "BUCKET_BYTES", 2000):
         trainer = helpers.updates(settings)
     gradients(trainer)
-    added, sent, add, start = [], [], trainer.optimizer._add, ranks.start_sum
+    added, sent, start = [], [], ranks.start_sum
+    for parameter in trainer.optimizer.parameters:  # called too if a kernel adds the gradient
+        parameter.register_hook(lambda _: added.append(1))
     with (
-        patch.object(trainer.optimizer, "_add", lambda *a: (added.append(1), add(*a))),
         patch.object(
             ranks, "start_sum", lambda t: (sent.append((len(added), len(t))), start(t))[1]
         ),
