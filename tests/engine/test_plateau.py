@@ -6,7 +6,7 @@ import torch
 from support.helpers import read_log, recipe
 
 from vlfast.engine.optimizer import Adam
-from vlfast.engine.plateau import out_of_patience, plateau_cut
+from vlfast.engine.schedule import out_of_patience, plateau_cut
 from vlfast.engine.task import Group
 from vlfast.train import train
 from vlfast.visdial.task import VisDialTask

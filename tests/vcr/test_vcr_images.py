@@ -23,8 +23,7 @@ from vlfast.vcr.cnn.demo import CPU, random_resnet
 from vlfast.vcr.cnn.extraction import Extraction, Scene
 from vlfast.vcr.cnn.pictures import Picture, grid_mask, stack
 from vlfast.vcr.cnn.weights import load_resnet
-from vlfast.vcr.prepare import detector as detection
-from vlfast.vcr.prepare import from_images as conversion
+from vlfast.vcr.prepare import from_images
 from vlfast.vcr.prepare.flags import VcrInputs
 from vlfast.vcr.prepare.sharding import shard_vcr
 
@@ -59,7 +58,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def given(models, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(conversion, "CANVAS", CANVAS)
+    monkeypatch.setattr(from_images, "CANVAS", CANVAS)
     annotations = write_questions(tmp_path, ["cup", "plan", "cup", "cup"])
     for number in range(4):
         picture(number).save(tmp_path / f"é/{number}.jpg")
@@ -176,7 +175,7 @@ def test_a_new_tag_is_the_mean_of_its_labels_detections(tagged, models, tmp_path
     assert split.rows("features").tolist() == [4, 3, 4, 4]
 
     path = tmp_path / "é/2.jpg"
-    boxes = detection.Detector(tagged.detector, CPU).detect(path).regions.boxes
+    boxes = from_images.Detector(tagged.detector, CPU).detect(path).regions.boxes
     scene = Scene(np.asarray(Image.open(path)), boxes, [])
     ((rows, _),) = extract(load_resnet(str(models)), [scene], CANVAS)
     np.testing.assert_allclose(split.read(2, "features")[3], rows[1:].mean(0), 1e-3, 1e-4)
@@ -195,9 +194,9 @@ def test_replacing_a_corrupt_image_loses_no_work(
         shard(tagged)
     path.write_bytes(whole)
 
-    seen, loaded, detect, load = [], [], detection.detect_files, conversion.ImageFiles.load
-    monkeypatch.setattr(detection, "detect_files", lambda d, p: seen.extend(p) or detect(d, p))
-    monkeypatch.setattr(conversion.ImageFiles, "load", lambda s, n: loaded.append(n) or load(s, n))
+    seen, loaded, detect, load = [], [], from_images.detect_files, from_images.ImageFiles.load
+    monkeypatch.setattr(from_images, "detect_files", lambda d, p: seen.extend(p) or detect(d, p))
+    monkeypatch.setattr(from_images.ImageFiles, "load", lambda s, n: loaded.append(n) or load(s, n))
     assert shard(tagged).manifest == expected
     assert (len(seen), len(loaded)) == (detected, extracted)
     assert not tagged.detections_journal.exists()

@@ -15,8 +15,8 @@ from vlfast.console import Advance, format_metrics, progress, say
 from vlfast.data.remote.address import Address
 from vlfast.engine import ranks
 from vlfast.engine.checkpoints import Saved
-from vlfast.engine.plateau import out_of_patience, plateau_cut
 from vlfast.engine.run_folder import RunFolder
+from vlfast.engine.schedule import out_of_patience, plateau_cut
 from vlfast.engine.settings import Training
 from vlfast.engine.task import B, Task
 from vlfast.engine.updates import Batch, Updates

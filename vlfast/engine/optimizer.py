@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from vlfast.engine.clipping import TensorClipper
 from vlfast.engine.settings import AdamRule
 from vlfast.engine.task import Group
 from vlfast.ops.adam import AdamStep, adam
@@ -86,7 +85,7 @@ class Adam:
                 for span, (name, parameter) in zip(self._spans, named, strict=True)
                 for part in range(stacked(name))
             ]
-            self._clipper = TensorClipper(self.grad, starts, clip_norm)
+            self._clipper = _TensorClipper(self.grad, starts, clip_norm)
         # A parameter that no loss has reached is skipped, so that it does not even decay.
         self.reached = [False] * len(named)
         self._eager = False
@@ -127,9 +126,8 @@ class Adam:
         for span in self._merged_spans():
             where = slice(span.start, span.end)
             step = AdamStep(number, rate(span.group.peak_rate), span.group.decay)
-            if (
-                self._rule == "l2"
-            ):  # the decay joins the gradient, and epsilon the bias-corrected √v
+            if self._rule == "l2":
+                # The decay joins the gradient, and epsilon the bias-corrected √v.
                 self.grad[where].add_(self.master[where], alpha=step.decay)
                 step = replace(step, decay=0.0, eps=1e-8 * math.sqrt(1 - step.beta2**number))
             elif self._rule == "bert":
@@ -200,6 +198,25 @@ class Adam:
             else:
                 merged.append(_Span(span.start, span.end, span.group, span.copied))
         return merged
+
+
+class _TensorClipper:
+    """Clips each tensor of a flat gradient by itself, in a few launches however many they are."""
+
+    def __init__(self, grad: Tensor, starts: Sequence[int], largest: float) -> None:
+        """Tensor i lies from `starts[i]` to the next start. Any gap before that holds zeros."""
+        block = math.gcd(*starts, len(grad))
+        bounds = torch.tensor([*starts, len(grad)]) // block
+        self._blocks, self._largest = grad.view(-1, block), largest
+        self._bounds = bounds.to(grad.device)
+        self._owners = torch.repeat_interleave(bounds.diff()).to(grad.device)  # [blocks]
+
+    def clip(self) -> None:
+        squares = torch.linalg.vector_norm(self._blocks, dim=1).double().square_()
+        # Unlike index_add, this sums in a fixed order, so the ranks' weights stay identical.
+        norms = torch.segment_reduce(squares, "sum", offsets=self._bounds, unsafe=True).sqrt_()
+        scales = (self._largest / (norms + 1e-6)).clamp_(max=1).to(self._blocks.dtype)
+        self._blocks.mul_(scales.index_select(0, self._owners)[:, None])
 
 
 def _uncorrected(step: AdamStep) -> AdamStep:

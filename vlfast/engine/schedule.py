@@ -1,7 +1,12 @@
-"""A run's learning rates and validations, in updates."""
+"""A run's learning rates and validations, in updates, and what it does when validation stalls.
+
+The rules for a stall are functions of the validation scores so far, higher being better, so
+resuming needs no other state.
+"""
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +14,7 @@ Shape = Literal["linear", "drops", "plateau"]
 
 DROPS = 60, 80  # percent of the horizon
 PERCENT = re.compile(r"\d{1,6}(\.\d+)?%")
+FACTOR, PATIENCE, COOLDOWN, THRESHOLD = 0.5, 1, 2, 1e-4  # of the plateau rule
 
 
 @dataclass(frozen=True)
@@ -39,3 +45,25 @@ class Schedule:
 def updates_in(span: int | str, length: int) -> int:
     """A number of updates, or a percentage of `length` as one."""
     return max(1, round(float(span[:-1]) * length / 100)) if isinstance(span, str) else span
+
+
+def plateau_cut(scores: Sequence[float]) -> float:
+    """The share of the rate that torch's `ReduceLROnPlateau` leaves with the constants above."""
+    cut, best, stalled, cooling = 1.0, -math.inf, 0, 0
+    for score in scores:
+        if score > best * (1 + math.copysign(THRESHOLD, best)):
+            best, stalled = score, 0
+        else:
+            stalled += 1
+        if cooling:
+            cooling, stalled = cooling - 1, 0
+        if stalled > PATIENCE:
+            cut, cooling, stalled = cut * FACTOR, COOLDOWN, 0
+    return cut
+
+
+def out_of_patience(scores: Sequence[float], patience: int | None) -> bool:
+    """Whether the best score, the earliest on ties, lies `patience` or more back."""
+    if not scores or patience is None:
+        return False
+    return len(scores) - 1 - scores.index(max(scores)) >= patience

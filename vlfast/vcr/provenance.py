@@ -7,8 +7,7 @@ from vlfast.errors import InputError
 from vlfast.vcr.batches import embedding_width
 from vlfast.vcr.checkpoint import Checkpoint, Description
 from vlfast.vcr.cnn.config import image_source
-from vlfast.vcr.splits import require_inputs
-from vlfast.vcr.switches import require_switch
+from vlfast.vcr.splits import require_inputs, require_switch
 
 ENCODER_INPUTS = ("encoder.lstm.weight_ih", "query_encoder.lstm.weight_ih")
 RAW_FEATURE_WEIGHTS = (*ENCODER_INPUTS, "object_attention.", "reasoner.lstm.weight_ih_l0")

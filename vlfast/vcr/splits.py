@@ -1,7 +1,7 @@
 """What a split of VCR questions must hold for each use."""
 
 from vlfast.data.reader import Split
-from vlfast.errors import InputError
+from vlfast.errors import InputError, flag
 from vlfast.vcr.annotations import TASKS
 
 
@@ -20,4 +20,19 @@ def require_inputs(split: Split) -> None:
         raise InputError(
             f"{split.folder} has no {lacking}, which TAB-VCR and R2C need. Shard it again with "
             "the feature files or --images, and with --bert or the released embeddings."
+        )
+
+
+def require_switch(
+    name: str, trained: bool | None, given: bool, model: str, shards: object, remedy: str = ""
+) -> None:
+    """A sharding switch that changes what a model sees must stay as it was in training.
+
+    `trained` is None for a model that has seen no VCR shards.
+    """
+    if trained not in (None, given):
+        ours, theirs = ("with", "without") if given else ("without", "with")
+        raise InputError(
+            f"{shards} is sharded {ours} {flag(name)}, but {model} was trained on shards made "
+            f"{theirs} it. Shard it {theirs} that flag. {remedy}".strip()
         )

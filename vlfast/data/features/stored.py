@@ -1,5 +1,7 @@
 """The stored regions of a list of images, from feature files."""
 
+import glob
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from vlfast.console import say
+from vlfast.data.features import lmdb, npy
 from vlfast.data.features.base import Reader, examine
-from vlfast.data.features.paths import FORMATS, open_readers
+from vlfast.data.features.h5 import H5
 from vlfast.data.features.regions import (
     NO_BOXES,
     NO_SIZES,
@@ -18,6 +21,7 @@ from vlfast.data.features.regions import (
     numbers,
     region_rows,
 )
+from vlfast.data.features.tsv import BottomUpTsv
 from vlfast.data.files.documents import listing
 from vlfast.data.sources import VISUAL_GENOME, VISUAL_GENOME_WIDTH
 from vlfast.data.workers import in_order
@@ -29,6 +33,17 @@ PLACING = {
     NO_BOXES: "has no boxes, so every region gets the whole image's",
     NO_SIZES: "has no image sizes, so each image is taken to end where its boxes do",
 }
+FORMATS = (
+    "--features takes bottom-up TSV files, H5 files, LMDB folders, and folders of those or of one "
+    ".npy or .npz file an image. Unpack an archive first."
+)
+READERS: dict[str, type[Reader[Any]]] = {
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), H5),
+    **dict.fromkeys((".mdb", ".lmdb"), lmdb.Lmdb),
+    **dict.fromkeys(npy.SUFFIXES, npy.NumpyFiles),
+}
+ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z")
+HOLDS_MANY = re.compile(r"[^.].*\.(tsv(\.\d+)?|h5|hdf5?|lmdb)", re.IGNORECASE)
 
 
 class RegionSource(Protocol):
@@ -141,7 +156,7 @@ def _find(paths: Sequence[Path], image_ids: Sequence[int], skip_missing: bool) -
     wanted, held = set(image_ids), 0
     found: dict[int, _Entry] = {}
     repeats: dict[int, list[_Entry]] = {}
-    for reader in open_readers(paths):
+    for reader in _open_readers(paths):
         for image_id, place in reader.scan():
             held += 1
             if image_id in wanted:
@@ -188,3 +203,29 @@ def _values(regions: Regions) -> bytes:
     """In the order of a TSV's line."""
     fields = regions.width, regions.height, regions.boxes, regions.features, regions.classes
     return b"".join(numbers("values", field).tobytes() for field in fields if field is not None)
+
+
+def _open_readers(paths: Sequence[Path]) -> list[Reader[Any]]:
+    """A file that two paths lead to is read once."""
+    return list({r.path.resolve(): r for path in paths for r in _readers(path)}.values())
+
+
+def _readers(path: Path) -> Iterator[Reader[Any]]:
+    """The readers that a user's path calls for."""
+    if path.is_file():
+        if path.suffix.lower() in ARCHIVES:
+            raise InputError(f"{path} is an archive. {FORMATS}")
+        yield READERS.get(path.suffix.lower(), BottomUpTsv)(path)
+    elif (path / lmdb.DATA).is_file():
+        yield lmdb.Lmdb(path / lmdb.DATA)
+    else:
+        if path.is_dir():
+            yield npy.NumpyFiles(path)
+            inside = path.iterdir()
+        else:  # NAME.tsv stands for its parts, NAME.tsv.0 and on
+            inside = path.parent.glob(f"{glob.escape(path.name)}.[0-9]*")
+        parts = sorted(part for part in inside if HOLDS_MANY.fullmatch(part.name))
+        if not (parts or path.is_dir()):
+            raise InputError(f"{path} is not a file or a folder. {FORMATS}")
+        for part in parts:
+            yield from _readers(part)

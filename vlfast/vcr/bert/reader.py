@@ -10,8 +10,7 @@ from vlfast.models.examples import Example
 from vlfast.models.provenance import require_match
 from vlfast.vcr.annotations import CHOICES, TASKS
 from vlfast.vcr.bert.pairs import PairFormat
-from vlfast.vcr.splits import require_labels
-from vlfast.vcr.switches import require_switch
+from vlfast.vcr.splits import require_labels, require_switch
 
 PAIRS = len(TASKS) * CHOICES  # of a question
 

@@ -17,7 +17,7 @@ from vlfast.vcr.prepare.detections import Detections, locate, read_released_tags
 from vlfast.vcr.prepare.flags import VcrInputs
 from vlfast.vcr.prepare.h5_files import EmbeddingFiles, FeatureFiles
 from vlfast.vcr.prepare.samples import Embeddings, Images, add_questions
-from vlfast.vcr.switches import require_switch
+from vlfast.vcr.splits import require_switch
 from vlfast.vcr.tags.new_tags import tag_questions
 
 
