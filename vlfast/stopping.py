@@ -46,7 +46,7 @@ def on_interrupt() -> Iterator[None]:
         raise KeyboardInterrupt
 
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    with on_signal([signal.SIGINT] * usual, interrupt):
+    with on_signal([signal.SIGINT] if usual else [], interrupt):
         yield
 
 

@@ -97,7 +97,7 @@ def scale(metric: str) -> int:
 
 
 def heading(metric: str) -> str:
-    return METRICS.get(metric, metric) + " (%)" * (scale(metric) > 1)
+    return METRICS.get(metric, metric) + (" (%)" if scale(metric) > 1 else "")
 
 
 def figure(value: float | None, factor: float = 1, form: str = ".2f") -> str:

@@ -23,7 +23,8 @@ def training(subjects: Sequence[Subject]) -> Iterator[Section]:
     speeds = [_speed(run) for run in runs if "seconds" in run.log]
     unit = "items" if all("batch_size" in run.settings for run in runs) else "items or steps"
     steps = [_of_log(runs, name) for name in (losses[:1] if len(losses) == 2 else losses)]
-    steps += [Chart(f"Throughput, {unit} a second", "step", speeds, from_zero=True)] * bool(speeds)
+    if speeds:
+        steps.append(Chart(f"Throughput, {unit} a second", "step", speeds, from_zero=True))
     steps += [_of_log(runs, name) for name in names if name not in losses]
     validations = [_of_validation(runs, name) for name in _names([r.validation for r in runs])]
     validations += _by_time(runs)

@@ -37,9 +37,11 @@ def sections(subjects: Sequence[Subject], seed: int) -> Iterator[Section]:
         yield comparison.metrics(paper, own + both, groups, seed)
         for group in groups:
             count = comparison.size(group[0][1])
-            cut = any(len(subject.scores) > len(scores) for subject, scores in group)
-            scope = f"On the {count:,} {paper.units.lower()} that all these models scored. " * cut
-            whose = f": {', '.join(subject.label.name for subject, _ in group)}" * (len(groups) > 1)
+            scope = whose = ""
+            if any(len(subject.scores) > len(scores) for subject, scores in group):
+                scope = f"On the {count:,} {paper.units.lower()} that all these models scored. "
+            if len(groups) > 1:
+                whose = f": {', '.join(subject.label.name for subject, _ in group)}"
             analyses += [
                 replace(section, title=section.title + whose, note=scope + section.note)
                 for section in (vcr if method == "vcr" else visdial).analyses(group)

@@ -52,9 +52,9 @@ def _tables(models: Models, task: str, place: int) -> Iterator[Table]:
     known = {name: pair[place] for name, pair in published.QUESTION_TYPES.items()}
     yield Table(
         "Accuracy (%) by question type",
-        ["First word", "Questions", *labels, *["Published: TAB-VCR"] * on_val],
+        ["First word", "Questions", *labels, *(["Published: TAB-VCR"] if on_val else [])],
         [
-            row + [figure(known.get(key))] * on_val
+            [*row, figure(known.get(key))] if on_val else row
             for key, row in accuracies("question_types").items()
         ],
         f"Types with under {LEAST_QUESTIONS} questions join “other”.",
@@ -70,21 +70,22 @@ def _tables(models: Models, task: str, place: int) -> Iterator[Table]:
         for name, own in zip(labels, found, strict=True)
         for kind, row in own["mean_tags"].items()
     ]
+    note = "The paper does not say which response it counts, or whether new tags count."
+    papers_means = [figure(mean, form=".3f") for mean in published.MEAN_TAGS[place]]
     yield Table(
         "Mean tag count",
         ["Model", "Tags", "All questions", "Answered right", "Answered wrong"],
         means,
-        "The paper does not say which response it counts, or whether new tags count." * on_val,
-        [["Published: TAB-VCR", "", *(figure(v, form=".3f") for v in published.MEAN_TAGS[place])]]
-        * on_val,
+        note if on_val else "",
+        [["Published: TAB-VCR", "", *papers_means]] if on_val else [],
     )
     shares = found[0]["responses_with_new_tags"].values()
+    papers_shares = map(figure, published.RESPONSES_WITH_NEW_TAGS[place])
     yield Table(
         "Responses with a new tag (%)",
         ["Questions", "All responses", "Correct responses"],
         [["These", *(figure(share, 100) for share in shares)]],
-        published=[["Published: val", *map(figure, published.RESPONSES_WITH_NEW_TAGS[place])]]
-        * on_val,
+        published=[["Published: val", *papers_shares]] if on_val else [],
     )
 
 

@@ -67,11 +67,12 @@ def _by_round(models: Models) -> Section:
             if name in own
         ]
         series = [Series(label, range(len(ticks)), own, "dots") for label, own in means]
-        charts += [Chart(heading(name), "round", series, ticks=ticks)] * bool(series)
+        if series:
+            charts.append(Chart(heading(name), "round", series, ticks=ticks))
         rows += [[label, heading(name), *map(figure, own)] for label, own in means]
     note = "NDCG rests on one round of each dialog, so its points have far fewer rounds each."
     table = Table("The figures by round", ["Model", "Metric", *ticks], rows, folded=True)
-    return Section("By round", [Charts("", charts, note * ("ndcg" in values[0][1])), table])
+    return Section("By round", [Charts("", charts, note if "ndcg" in values[0][1] else ""), table])
 
 
 def _by_relevance(models: Models) -> Iterator[Charts | Table]:
@@ -154,13 +155,13 @@ def _trade_off(models: Models) -> Iterator[Section]:
     series = [*(line for line, _ in curves), *points]
     chart = Chart("NDCG against MRR", heading("mrr"), series, heading("ndcg"))
     note = "A curve averages two models' probabilities. Its numbers are the second one's weight."
-    blocks: list[Charts | Table] = [Charts("", [chart], note * bool(curves))]
+    blocks: list[Charts | Table] = [Charts("", [chart], note if curves else "")]
     yield Section("Trade-off", blocks + [table for _, table in curves])
 
 
 def _curve(label: Label, columns: Columns) -> tuple[Series, Table]:
     weights = columns["weight"]
-    notes = [f"{weight:g}" * (weight in MARKED_WEIGHTS) for weight in weights.tolist()]
+    notes = [f"{weight:g}" if weight in MARKED_WEIGHTS else "" for weight in weights.tolist()]
     line = Series(label, 100 * columns["mrr"], 100 * columns["ndcg"], "dots", notes)
     names = [name for name in VISDIAL.metrics if name in columns]
     rows = [
@@ -207,9 +208,9 @@ def _turn(models: Models, dialog: dict[str, Any], turn: dict[str, Any]) -> Row:
     for _, scores in models:
         ranks = option_ranks(scores.arrays["scores"][items[0]])
         top, rank = ranks.argmin(), ranks[arrays["gt_index"][items[0]]]
-        details = [f"true at {rank}"] * int(rank > 1)
+        details = [f"true at {rank}"] if rank > 1 else []
         details += [f"relevance {arrays['relevance'][dense, top]:.1f}"] if dense >= 0 else []
-        row.append(Cell(turn["options"][top], ", ".join(details), "good" * int(rank == 1)))
+        row.append(Cell(turn["options"][top], ", ".join(details), "good" if rank == 1 else ""))
     return row
 
 

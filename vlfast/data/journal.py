@@ -87,4 +87,5 @@ class Journal:
 
 def _line(entry: Job | Receipt) -> bytes:
     # The newline leads, so a line that parses is whole.
-    return b"\n" * isinstance(entry, Receipt) + msgspec.json.encode(entry)
+    start = b"\n" if isinstance(entry, Receipt) else b""
+    return start + msgspec.json.encode(entry)

@@ -58,7 +58,7 @@ def require_match(checkpoint: Checkpoint, split: Split, remedy: str = "") -> Non
             f"{checkpoint.source} came from {expected.detector}. Shard it again with that "
             f"detector. {remedy}".strip()
         )
-    for name in ["distinct_names"] + ["relaxed_matching"] * expected.new_tags:
+    for name in ["distinct_names", "relaxed_matching"] if expected.new_tags else ["distinct_names"]:
         require_switch(
             name,
             getattr(expected, name),

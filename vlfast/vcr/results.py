@@ -58,7 +58,7 @@ class QuestionScores(Scores):
         columns = "annot_id", "image_id", "question_type", "answer_label", "rationale_label"
         axes: dict[str, tuple[str | int, ...]] = dict.fromkeys(columns, ("items",))
         for task in TASKS:
-            assumed = [CHOICES] * (task == "rationale" and not self.labelled)
+            assumed = [CHOICES] if task == "rationale" and not self.labelled else []
             if task in self.arrays:
                 axes[task] = "items", *assumed, CHOICES
             if task in self.arrays or f"{task}_tags" in self.arrays:
@@ -171,7 +171,7 @@ def _example(reader: "ItemReader", item: int, answer: int) -> list[list[tuple[st
             for word in ([token] if isinstance(token, str) else token)
         ]
 
-    query = question["tokens"] + question["answers"][answer] * (reader.task == "rationale")
+    query = question["tokens"] + (question["answers"][answer] if reader.task == "rationale" else [])
     ends = reader.table["lengths"][item].cumsum()
     kinds = np.split(_kinds(reader, np.array([item])), ends[:-1])[CHOICES - 1 :]
     return [

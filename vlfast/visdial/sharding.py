@@ -102,7 +102,7 @@ def shard_visdial(
 def _key(image_id: int, record: dict[str, Any]) -> str:
     """WebDataset would join neighbours that have one key."""
     number = record.get("dialog_number", 1)
-    return f"{image_id:012d}" + f"-{number}" * (number > 1)
+    return f"{image_id:012d}-{number}" if number > 1 else f"{image_id:012d}"
 
 
 class _Text:

@@ -95,7 +95,7 @@ class Tokenizer:
         if len(ids):
             unknown = self._vocabulary.get(self._specials.get("unk_token", ""), -1)
             share = np.average(ids == unknown, weights=uses)
-            advice = " Check that it suits the text's language and case." * int(share > UNUSUAL)
+            advice = " Check that it suits the text's language and case." if share > UNUSUAL else ""
             say(f"{share:.2%} of the tokens are unknown to the tokenizer {self.name}.{advice}")
 
     def save(self, folder: Path) -> None:
