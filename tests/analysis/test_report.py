@@ -161,8 +161,8 @@ def test_the_permutation_test_is_the_exact_one():
 
 
 def test_published_figures_stand_only_beside_their_split(tmp_path, monkeypatch):
-    monkeypatch.setattr("score_files.ROUNDS", 10)
-    monkeypatch.setattr("score_files.OPTIONS", 100)
+    monkeypatch.setattr("support.score_files.ROUNDS", 10)
+    monkeypatch.setattr("support.score_files.OPTIONS", 100)
     held_out = made_up(dialogs=2064)
     ids = held_out.arrays["image_id"] - 100 + published.VAL_IMAGES[0]
     val = replace(held_out, arrays=held_out.arrays | {"image_id": ids})
@@ -314,7 +314,7 @@ def test_tensorboard_mirrors_the_logs_across_resumes(shards, tiny, tmp_path, mon
         logged = [(r["step"], np.float32(r[tag.split("/")[1]])) for r in read_log(tmp_path, name)]
         assert [(event.step, event.value) for event in events.Scalars(tag)] == logged
 
-    monkeypatch.delitem(sys.modules, "vlfast.engine.tensorboard")
-    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
+    monkeypatch.delitem(sys.modules, "torch.utils.tensorboard")
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(InputError, match=r"pip install '\.\[tensorboard\]'"):
         launch()

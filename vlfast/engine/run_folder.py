@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,14 @@ from vlfast.engine.checkpoints import METRICS, OPTIMIZER, Checkpoints, Saved, sy
 from vlfast.engine.run_config import CONFIG, EarlierTry, config_text
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
+from vlfast.extras import needs_extra
 from vlfast.scores import SCORES, Measured
 
 if TYPE_CHECKING:
-    from vlfast.engine.tensorboard import Board
+    from torch.utils.tensorboard import SummaryWriter
 
 LOG, VALIDATIONS, DEMO = "log.jsonl", "validation.jsonl", "demo"
+BOARD_GROUPS = {LOG: "train", VALIDATIONS: "validation"}
 OURS = CONFIG, LOG, VALIDATIONS, METRICS, checkpoints.BEST, checkpoints.LAST, checkpoints.FOLDER
 
 
@@ -35,7 +37,7 @@ class RunFolder:
         self._checkpoints = Checkpoints(path)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="vlfast-save")
         self._saving: Future[None] | None = None
-        self._board: Board | None = None
+        self._board: SummaryWriter | None = None
 
     @classmethod
     @contextmanager
@@ -108,8 +110,7 @@ class RunFolder:
             return
         with (self.path / name).open("a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
-        if self._board:
-            self._board.log(records, name)
+        self._plot(records, name)
         if self._saving and self._saving.done():
             self._saving.result()  # a failed save stops the run now, not at the next one
 
@@ -171,15 +172,26 @@ class RunFolder:
 
     def _mirror(self, step: int, stack: ExitStack) -> None:
         """Sends the logs to TensorBoard too."""
-        from vlfast.engine.tensorboard import GROUPS, Board
+        with needs_extra("tensorboard", "--tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
 
         folder = self.path / "tensorboard"
         mirrored = self._earlier.config.get("tensorboard") and any(folder.glob("events.out.*"))
         # The resumed step is written again, since its validation may have been cut.
         first = step if mirrored else 0
-        self._board = stack.enter_context(closing(Board(folder, first)))
-        for name in GROUPS:
-            self._board.log((r for r in self._records(name) if r["step"] >= first), name)
+        # TensorBoard forgets what earlier files in the folder hold from `purge_step` on.
+        self._board = stack.enter_context(SummaryWriter(str(folder), purge_step=first))
+        for name in BOARD_GROUPS:
+            self._plot((r for r in self._records(name) if r["step"] >= first), name)
+
+    def _plot(self, records: Iterable[dict[str, Any]], name: str) -> None:
+        if self._board is None:
+            return
+        for record in records:
+            for key, value in record.items():
+                if key != "step":
+                    self._board.add_scalar(f"{BOARD_GROUPS[name]}/{key}", value, record["step"])
+        self._board.flush()  # before any save, so that a killed run leaves no gap
 
     def _records(self, name: str) -> Iterator[dict[str, Any]]:
         return (self._record(name, line) for line in (self.path / name).read_text().splitlines())
