@@ -31,12 +31,12 @@ def read_json(path: Path, schema: Any = Any, expected: str = "") -> Any:
     With a `schema`, any type that msgspec decodes, the result has that type and numbers may be
     written as strings. `expected` describes the schema to a user whose file does not fit it.
     """
-    with _opened(path) as file:
+    with opened(path) as file:
         return decode_json(file.read(), schema, str(path), expected)
 
 
 def read_toml(path: Path, remedy: str = "It must be TOML, saved as UTF-8.") -> dict[str, Any]:
-    with _opened(path) as file:
+    with opened(path) as file:
         content = file.read(limits.TOML_BYTES + 1)
     if len(content) > limits.TOML_BYTES:
         raise InputError(
@@ -59,10 +59,10 @@ def read_toml(path: Path, remedy: str = "It must be TOML, saved as UTF-8.") -> d
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line with its number from 1, trimmed. The file is gzipped if its name ends in .gz."""
     if path.suffix.lower() == ".gz" and path.is_file():
-        with _opened(path) as file:  # its lines could take minutes to reach the limit
+        with opened(path) as file:  # its lines could take minutes to reach the limit
             for _ in range(2 * limits.ALLOWANCE >> 20):
                 file.read(1 << 20)
-    with _opened(path) as file:
+    with opened(path) as file:
         # Some spreadsheets end lines with CR alone, and csv on Windows with CR CR LF.
         lines = (line for chunk in file for line in chunk.rstrip(b"\r\n").split(b"\r"))
         for number, line in enumerate(lines, 1):
@@ -115,7 +115,7 @@ class _Unpacking(io.RawIOBase):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
+def opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         with path.open("rb") as file:
             yield io.BufferedReader(_Unpacking(file)) if path.suffix.lower() == ".gz" else file

@@ -1,0 +1,1 @@
+"""Users' own questions, as flat rows in JSON Lines, a JSON list, CSV or Parquet."""
