@@ -6,24 +6,23 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tyro
 
 from vlfast.console import format_metrics, run_command, say
 from vlfast.data.files.saving import json_bytes
 from vlfast.data.remote.address import Location
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER
 from vlfast.engine.launch import run_on_ranks, writes
-from vlfast.engine.settings import Data, Runtime
+from vlfast.engine.settings import Data
 from vlfast.errors import InputError
+from vlfast.methods import METHODS
 from vlfast.ops.dispatch import kernels
-from vlfast.vcr.settings import Subtask
-from vlfast.visdial.settings import LongDialogs
+from vlfast.vcr.settings import VcrScoring
+from vlfast.visdial.settings import VisDialScoring
 
 if TYPE_CHECKING:
     from vlfast.analysis.folder import EvaluationFolder
-    from vlfast.models.checkpoint import Checkpoint
     from vlfast.scores import Scores
 
 SOURCES = "Give either --checkpoint and --data, or --scores, or --ranks, --dialogs and any --dense."
@@ -36,42 +35,20 @@ SHORTHANDS = "scores.npz", "model.safetensors", "best"  # a path means the same 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation(Runtime):
+class Evaluation(VcrScoring, VisDialScoring):
     """Give either --checkpoint and --data, or --scores, or --ranks and --dialogs."""
 
     out: Path
     """The folder for metrics.json, scores.npz, and ranks.json, leaderboard.csv or answers.json."""
     overwrite: bool = False
     """Replaces the evaluation in --out even if it is of other models, data or settings."""
-    checkpoint: tuple[Path, ...] = ()
-    """A checkpoint folder or a released file. Several make an ensemble, which averages their
-    probabilities. For VCR, give answer models, rationale models, or both."""
     scores: tuple[Path, ...] = ()
     """Saved scores in place of checkpoints: scores.npz files, earlier --out folders, or runs."""
-    weights: tuple[float, ...] = ()
-    """Each model's share of the ensemble, in their order. By default, equal shares."""
     sweep: bool = False
     """Of two VisDial models, also writes sweep.json: the metrics by the second one's share."""
     data: Data = None
     """A folder of shards, or its http(s)://, s3:// or gs:// address."""
     split: str = "val"
-    long_dialogs: LongDialogs = "truncate"
-    """discard leaves out long dialogs as the released code does; EvalAI needs them all."""
-    max_regions: int | None = None
-    """Rows of an image that VisDial and pretraining models read, the whole-image row included.
-    By default each checkpoint's own limit, if it has one."""
-    recipe: str | None = None
-    """The FILE.py of an experiment that changed the model. It is run, so it must be one you
-    trust."""
-    model_config: Path | None = None
-    """The ViLBERT JSON of a released file that is not of the published size."""
-    text_encoder: str = DEFAULT_TEXT_ENCODER
-    """The tokenizer of a released file."""
-    subtask: Subtask | None = None
-    """What released VCR files were trained on. By default, the answer and then the rationale."""
-    new_tags: bool | None = None
-    """Whether released VCR files were trained with new tags. By default TAB-VCR was, and R2C was
-    not."""
     ranks: Path | None = None
     """An EvalAI ranks file to score."""
     dialogs: Path | None = None
@@ -110,6 +87,7 @@ def run(settings: Evaluation) -> dict[str, float]:
             return _score_split(settings, settings.data)
     if settings.scores:
         members = _saved(settings)
+        _require_sweepable(settings, members[0].method)
         # The same folders may hold another split's scores by now.
         return _write(members, settings, _folder(settings, *sorted(members[0].ids())))
     if settings.ranks and settings.dialogs:
@@ -141,9 +119,7 @@ def _saved(settings: Evaluation) -> list["Scores"]:
     own = scores_file(settings.out).resolve()
     if any(scores_file(path).resolve() == own for path in settings.scores):
         raise InputError(f"{own} is among --scores and would be overwritten. Choose another --out.")
-    members = [load_scores(path) for path in settings.scores]
-    _require_sweepable(settings, members[0].method)
-    return members
+    return [load_scores(path) for path in settings.scores]
 
 
 def _score_ranks(settings: Evaluation, ranks: Path, dialogs: Path) -> dict[str, float]:
@@ -160,76 +136,41 @@ def _score_ranks(settings: Evaluation, ranks: Path, dialogs: Path) -> dict[str, 
 
 def _score_split(settings: Evaluation, data: Location) -> dict[str, float]:
     from vlfast.data.reader import Split
-    from vlfast.scores import ANSWERS, METRICS
 
     split, folder = Split(data, settings.split), _folder(settings)
-    method = split.manifest.method
-    _require_sweepable(settings, method)
+    name = split.manifest.method
+    if not ((method := METHODS.get(name)) and method.evaluate):
+        raise InputError(f"{split.folder} holds {name} shards. Upgrade vlfast to score them.")
+    _require_sweepable(settings, name)
     if writes():
         settings.out.mkdir(parents=True, exist_ok=True)  # fails now, not after the scoring
-    if method != "cc":  # whose one file may be known only by the new metrics
+    if not method.only_metrics:  # or else its one file may be known only by the new metrics
         folder.require_free()
-    match method:
-        case "visdial":
-            from vlfast.visdial.evaluation import score_split
-
-            rounds = score_split(_checkpoints(settings), split, settings, settings.long_dialogs)
-            return _write(rounds, settings, folder)
-        case "vcr":
-            if settings.max_regions is not None:
-                raise InputError(
-                    "VCR's models read the objects that are tagged. Drop --max-regions."
-                )
-            from vlfast.vcr import evaluation
-
-            given = settings.checkpoint, settings.subtask, settings.new_tags, settings.recipe
-            models = evaluation.checkpoints_with_tasks(*given)
-            return _write(evaluation.score_split(models, split, settings), settings, folder)
-        case "cc" | "vqa":
-            from vlfast.pretrain.evaluation import evaluate
-
-            metrics, files = evaluate(_checkpoints(settings), split, settings, settings.weights)
-            if writes():
-                folder.fill(files | {METRICS: json_bytes(metrics)})
-            if not metrics:
-                submission = settings.out / ANSWERS
-                say(f"{split.folder} has no true answers. Submit {submission} to EvalAI.")
-            return metrics
-    raise InputError(f"{split.folder} holds {method} shards. Upgrade vlfast to score them.")
-
-
-def _checkpoints(settings: Evaluation) -> list["Checkpoint"]:
-    from vlfast.models.checkpoint import load_checkpoint
-    from vlfast.models.region_limit import with_max_regions
-
-    given = settings.model_config, settings.text_encoder, settings.recipe
-    loaded = (load_checkpoint(path, *given) for path in settings.checkpoint)
-    return [with_max_regions(checkpoint, settings.max_regions) for checkpoint in loaded]
+    return _write(method.evaluate(split, settings), settings, folder)
 
 
 def _require_sweepable(settings: Evaluation, method: str) -> None:
-    if settings.sweep and method != "visdial":
+    if settings.sweep and not METHODS[method].sweep:
         raise InputError(f"--sweep is for VisDial, and these are {method} models. Drop it.")
 
 
 def _write(
-    members: Sequence["Scores"], settings: Evaluation, folder: "EvaluationFolder"
+    members: Sequence[Any], settings: Evaluation, folder: "EvaluationFolder"
 ) -> dict[str, float]:
-    """All ranks score, and the first alone writes the files and has the metrics."""
-    from vlfast.scores import ensemble
-    from vlfast.visdial.results import SWEEP, RoundScores, sweep
+    """Of one `Outcome`, or several `Scores`. The first rank alone writes, and has the metrics."""
+    from vlfast.scores import SWEEP, ensemble
 
     if not writes():
         return {}
-    scores = ensemble(members, settings.weights)
-    files = scores.files()
-    if settings.sweep:
-        rows = sweep(*(member for member in members if isinstance(member, RoundScores)))
+    outcome = ensemble(members, settings.weights)
+    files = outcome.files()
+    if settings.sweep and (sweep := METHODS[outcome.method].sweep):
+        rows = sweep(*members)
         files[SWEEP] = json_bytes(rows)
         say("\n".join(map(format_metrics, rows)))
     folder.fill(files)
-    scores.explain(settings.out)
-    return scores.metrics()
+    outcome.explain(settings.out)
+    return outcome.metrics()
 
 
 def main() -> None:

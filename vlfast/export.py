@@ -5,8 +5,10 @@ from pathlib import Path
 
 import tyro
 
+from vlfast.checkpoint.migration import method_in
 from vlfast.console import run_command, say
 from vlfast.errors import InputError
+from vlfast.methods import METHODS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +32,9 @@ def run(settings: Export) -> None:
             f"{folder} holds a model that the class {changed_by} changed, so the authors' code "
             "cannot build it. Share the checkpoint folder and the experiment's file instead."
         )
-    if description.get("method") == "vcr":
-        from vlfast.vcr.export import export
-    else:
-        from vlfast.visdial.export import export
-    notes = export(folder, settings.out)
+    if not (method := METHODS.get(name := method_in(description))):
+        raise InputError(f"{folder} holds a model of the method {name!r}. Upgrade vlfast.")
+    notes = method.export(folder, settings.out)
     say("\n- ".join([f"Wrote {settings.out}. The released format holds weights alone:", *notes]))
 
 

@@ -1,6 +1,7 @@
-"""Public names that load on first use, so that importing a package needs no torch."""
+"""Names that load on first use, so that importing a package needs no torch."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -14,3 +15,8 @@ def lazy_exports(package: str, **homes: str) -> Callable[[str], Any]:
         return getattr(importlib.import_module(homes[name]), name)
 
     return load
+
+
+def lazily(address: str) -> Callable[..., Any]:
+    """The function or class at MODULE:NAME, which is imported when it is called."""
+    return lambda *arguments: pkgutil.resolve_name(address)(*arguments)

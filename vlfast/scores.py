@@ -20,7 +20,7 @@ from vlfast.data.files.saving import json_bytes, replacing
 from vlfast.errors import InputError
 
 FORMAT_VERSION = 1
-SCORES, METRICS, ANSWERS = "scores.npz", "metrics.json", "answers.json"
+SCORES, METRICS, ANSWERS, SWEEP = "scores.npz", "metrics.json", "answers.json", "sweep.json"
 # Of each item's options in their order, or 0 if unknown. Older files have neither array.
 TEXT_HASH, TOKEN_HASH = HASHES = "text_hash", "token_hash"
 EXAMPLES = 10  # dialogs or questions whose text is kept
@@ -31,8 +31,23 @@ Files = dict[str, bytes]  # by name
 S = TypeVar("S", bound="Scores")
 
 
+class Outcome(ABC):
+    """What an evaluation found."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def files(self) -> Files:
+        """All that its folder gets."""
+
+    @abstractmethod
+    def explain(self, out: Path) -> None:
+        """Tells the user about the files that `out` now holds."""
+
+
 @dataclass(frozen=True)
-class Scores(ABC):
+class Scores(Outcome):
     """An item is a round or a question. A label of -1 is unknown, as in a test split."""
 
     arrays: dict[str, Array]
@@ -68,15 +83,8 @@ class Scores(ABC):
         """Each metric of each item, or NaN. Without labels there are no metrics."""
 
     @abstractmethod
-    def metrics(self) -> dict[str, float]: ...
-
-    @abstractmethod
     def derived(self) -> Files:
         """The method's own files in an evaluation's folder."""
-
-    @abstractmethod
-    def explain(self, out: Path) -> None:
-        """Tells the user about the files that `out` now holds."""
 
     def files(self) -> Files:
         return {SCORES: self._content(), METRICS: json_bytes(self.metrics())} | self.derived()

@@ -10,6 +10,7 @@ from vlfast.console import run_command, say
 from vlfast.engine.launch import run_on_ranks
 from vlfast.engine.settings import RUNTIME_FIELDS, Training
 from vlfast.errors import InputError
+from vlfast.methods import make_task, with_demo
 from vlfast.ops.dispatch import kernels
 from vlfast.recipes import RECIPES
 
@@ -38,7 +39,7 @@ def train(name: str, recipe: Training) -> dict[str, float]:
         with kernels(recipe.kernels):
             if demo:
                 recipe = _demo(name, recipe, out / DEMO, stage, resumes=run.start is not None)
-            task = recipe.task(run.start.folder if run.start else None)
+            task = make_task(recipe, run.start.folder if run.start else None)
             metrics = Trainer(task, recipe, run).train()
     say(f"The run is in {out}.")
     return metrics
@@ -80,7 +81,7 @@ def _demo(name: str, recipe: Training, folder: Path, stage: str | None, resumes:
     )
     if not (recipe.init or stage):  # the demo's random weights are no model to gain on
         recipe = replace(recipe, validate_start=False)
-    recipe = ranks.on_first(functools.partial(recipe.with_demo, folder))
+    recipe = ranks.on_first(functools.partial(with_demo, recipe, folder))
     if resumes or not stage:
         return recipe
     say(f"First the stage that {name} starts from: {stage}.")

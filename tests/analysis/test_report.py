@@ -17,16 +17,18 @@ from support.helpers import read_log, recipe
 from support.score_files import OPTIONS, made_up, saved
 
 from vlfast import evaluate, report
-from vlfast.analysis import compare, published
-from vlfast.analysis.blocks import Charts, Question
+from vlfast.analysis import compare
 from vlfast.analysis.bootstrap import chances
 from vlfast.analysis.page import sections
 from vlfast.analysis.saved import load_scores
 from vlfast.analysis.subjects import read_subjects
-from vlfast.analysis.visdial import relevance_steps
 from vlfast.errors import InputError
 from vlfast.scores import EXAMPLES, sample
+from vlfast.sections import Charts, Question
 from vlfast.train import train
+from vlfast.vcr import published as vcr_published
+from vlfast.visdial import published
+from vlfast.visdial.report import relevance_steps
 from vlfast.visdial.task import VisDialTask
 
 ODD = '<b a="1">$\\x$ {{ 1 }} &amp; 狗'
@@ -282,9 +284,9 @@ def test_vcr_runs_give_q_ar_and_examples_with_new_tags(tmp_path, monkeypatch):
     page = Page(*runs, out=tmp_path / "page.html")
     assert page.tags["mark"] > marked > 0 and "Published:" not in page.text
 
-    monkeypatch.setattr(published, "VAL_QUESTIONS", 30)
+    monkeypatch.setattr(vcr_published, "VAL_QUESTIONS", 30)
     scores = load_scores(tmp_path / "a")
-    assert not published.on_published_split(scores)
+    assert not vcr_published.on_published_split(scores)
     scores.arrays["annot_id"] = np.array([f"val-{number}" for number in range(30)])
     text = Page(saved(tmp_path / "official", scores), out=tmp_path / "page.html").text
     assert all(figure in text for figure in ("69.89", "2.673", "32.26"))

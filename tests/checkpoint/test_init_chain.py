@@ -12,6 +12,7 @@ from support.parity import close, inputs
 from support.pretrain_helpers import ANSWERS, write_cc, write_json, write_vqa
 
 from vlfast.errors import InputError
+from vlfast.methods import make_task
 from vlfast.models.checkpoint import load_checkpoint, load_text_encoder
 from vlfast.models.model import Model
 from vlfast.models.released import released_keys
@@ -42,7 +43,7 @@ def stage(tmp_path, capsys):
     def run(name, data, init, before=None, **changes):
         settings = recipe(name, data, init, steps=2, max_steps=1, out=tmp_path / name, **changes)
         capsys.readouterr()
-        start = settings.task(None).model.state_dict()
+        start = make_task(settings).model.state_dict()
         lines = re.findall(r"^  (Carried over|Dropped|New): (.*)\.$", capsys.readouterr().err, re.M)
         report = {kind: [] if text == "nothing" else text.split(", ") for kind, text in lines}
 
@@ -123,12 +124,12 @@ def test_vilberts_vqa_file_needs_its_list_of_answers(folders, sizes, tmp_path, c
     torch.save(released_state(ours), tmp_path / "pytorch_model_19.bin")
     given = {"model_config": sizes, "text_encoder": str(tmp_path / "init"), "adapt": True}
     settings = recipe("vqa_pretrain", folders[1], tmp_path / "pytorch_model_19.bin", **given)
-    head = settings.task(None).model.answer_head
+    head = make_task(settings).model.answer_head
     assert torch.equal(head.decoder.weight, ours.weights["answer_head.decoder.weight"])
     assert "Taking the classes of" in capsys.readouterr().err
 
     start = load_checkpoint(settings.init, sizes)
-    split = settings.task(None).shard_source
+    split = make_task(settings).shard_source
     split.manifest.details["built_answers"] = True  # so in an order that the file cannot have
     with pytest.raises(InputError, match="does not say what its 6 answers are"):
         head_answers(start, split)

@@ -13,6 +13,7 @@ from vlfast import evaluate, export
 from vlfast.arguments import parse_recipe
 from vlfast.engine.run_folder import RunFolder
 from vlfast.errors import InputError
+from vlfast.methods import make_task
 from vlfast.models.model import Model
 from vlfast.pretrain.settings import CcRecipe, VqaRecipe
 from vlfast.train import train
@@ -120,7 +121,7 @@ def test_own_code_is_not_captured_unasked(settings, monkeypatch, name):
     monkeypatch.setattr(Model, "capturable", lambda *_: True)
     monkeypatch.setattr("vlfast.vcr.task.use_kernel", lambda *_: True)
     plain = settings(name)
-    assert [one.task(None).graphed for one in (plain, with_loss(plain, abs))] == [True, False]
+    assert [make_task(one).graphed for one in (plain, with_loss(plain, abs))] == [True, False]
 
 
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "vcr_bert"])
@@ -146,7 +147,7 @@ def test_a_changed_model_goes_through_the_stages(settings):
     for name in "cc_pretrain", "vqa_pretrain", "visdial_base":
         recipe = changed(settings(name, **{"init": before} if before else {}))
         if before:
-            start, saved = recipe.task(None).model, load_file(before / "best/model.safetensors")
+            start, saved = make_task(recipe).model, load_file(before / "best/model.safetensors")
             kept = {key: t for key, t in saved.items() if not key.startswith("answer_head.")}
             torch.testing.assert_close({key: start.state_dict()[key] for key in kept}, kept)
             assert hasattr(start, "answer_head") == (name == "vqa_pretrain")
@@ -160,14 +161,14 @@ def test_a_changed_model_is_not_adapted_in_part(settings, tmp_path):
     for name, other in ("visdial_base", dialogs), ("tabvcr_answer", questions):
         train(name, recipe := changed(settings(name, max_steps=0)))
         with pytest.raises(InputError, match="only as a whole"):
-            replace(recipe, init=recipe.out, data=other, adapt=True).task(None)
+            make_task(replace(recipe, init=recipe.out, data=other, adapt=True))
 
 
 @pytest.mark.parametrize("name", ["cc_pretrain", "vqa_pretrain", "vcr_bert"])
 def test_other_methods_convert_a_shared_model_and_drop_its_head(settings, tmp_path, capsys, name):
     config = replace(TEXT if name == "vcr_bert" else helpers.TINY, inconsistency_head=True)
     init = helpers.write_checkpoint(tmp_path / "shared", config, attention="shared")
-    settings(name, init=init).task(None)
+    make_task(settings(name, init=init))
     said = capsys.readouterr().err
     assert "from shared to joint attention" in said
     assert "Dropped: inconsistency_head." in said
@@ -184,7 +185,7 @@ def test_every_pair_of_stages_chains_and_scores_or_is_refused(settings, data, tm
     names = [*LOSSES, "visdial_text_fast", "visdial_dense"]
     two_stream = {"visdial_base", "visdial_dense", "cc_pretrain", "vqa_pretrain"}
     for name in names:
-        task = settings(name).task(None)
+        task = make_task(settings(name))
         task.save(task.model.state_dict(), saved := tmp_path / f"{name}_saved")
         started = {later for later in names if works(settings(later, init=saved).task, None)}
         methods = "visdial", "cc", "vqa", "vcr"
@@ -206,7 +207,7 @@ def test_a_shared_model_is_not_scored_as_joint(data, tmp_path):
 def test_another_methods_shards_name_the_command(settings, data, name):
     recipe = settings(name, data=data["vqa" if name == "cc_pretrain" else "cc"])
     with pytest.raises(InputError, match=r"holds (cc|vqa) shards, .* -m vlfast\.shard"):
-        recipe.task(None)
+        make_task(recipe)
 
 
 @pytest.mark.parametrize("name", ["cc_pretrain", "vqa_pretrain", "vcr_bert"])

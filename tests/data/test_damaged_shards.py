@@ -22,6 +22,7 @@ from vlfast.data.remote.address import locate
 from vlfast.data.writer import write_split
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.train import train
 
 FORMATS = pytest.mark.parametrize("version", [1, 2])
@@ -165,7 +166,7 @@ def test_format_1s_number_of_options_is_checked(shards, tiny, tmp_path):
     fields["details"]["options"] -= 1
     (folder / MANIFEST).write_text(json.dumps(fields))
     with pytest.raises(InputError, match=r"manifest\.json is damaged.*options"):
-        helpers.recipe("visdial_base", tmp_path, tiny).task(None)
+        make_task(helpers.recipe("visdial_base", tmp_path, tiny))
 
 
 @FORMATS
@@ -206,7 +207,7 @@ def test_visdial_neither_trains_nor_scores(shards, tiny, tmp_path, version, memb
 @pytest.mark.parametrize("resident", [False, True])
 def test_vcr_reads_no_damaged_embedding(tmp_path, version, resident):
     folder = in_format(version, vcr_helpers.World("train").write(tmp_path) / "train")
-    reader = vcr_helpers.recipe("tabvcr_answer", tmp_path, resident="never").task(None).reader
+    reader = make_task(vcr_helpers.recipe("tabvcr_answer", tmp_path, resident="never")).reader
     flip_member(folder, "answer_embeddings")
     with pytest.raises(InputError, match=r"000000\.tar is damaged"):
         reader.keep_on(torch.device("cpu")) if resident else reader.batch(reader.items)

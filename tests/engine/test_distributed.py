@@ -25,6 +25,7 @@ from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs, ranks, reducer, run_folder
 from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
+from vlfast.methods import make_task
 from vlfast.ops.dispatch import kernels
 from vlfast.train import train
 from vlfast.vcr.prepare.samples import write_vcr_split
@@ -125,7 +126,7 @@ def test_buckets_leave_once_during_the_last_pass(shards, tiny, tmp_path, name):
 
 
 def first_bf16_weights(settings):
-    task = settings.task(None)
+    task = make_task(settings)
     task.compute_parameters()[0].data += ranks.rank()
     trainer = Updates(task, settings)
     before = task.compute_parameters()[0].data.clone()
@@ -145,7 +146,7 @@ def graphed_updates(settings):
         patch("vlfast.vcr.task.use_kernel", lambda *_: True),
         patch.object(graphs, "Recorder", Rerun),
     ):
-        task = settings.task(None)
+        task = make_task(settings)
         task.model.double()
         trainer = Updates(task, settings)
         values = [trainer.apply(batch) for batch in trainer.batches(0, 8)]
@@ -319,7 +320,7 @@ def test_more_ranks_than_gpus_are_refused(flags, tmp_path):
 
 def gpu_losses(settings):
     with kernels(settings.kernels), patch.object(reducer, "BUCKET_BYTES", 2000):
-        trainer = Updates(settings.task(None), settings)
+        trainer = Updates(make_task(settings), settings)
         return torch.stack([trainer.apply(batch) for batch in trainer.batches(0, 12)]).cpu()
 
 

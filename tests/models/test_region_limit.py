@@ -11,6 +11,7 @@ from support.varying_regions import shard
 
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.recipes import RECIPES
 from vlfast.visdial import Ranker
 
@@ -34,17 +35,17 @@ def rows_read(task):
 
 @pytest.mark.parametrize("name", ["visdial_base", "visdial_fast"])
 def test_training_reads_all_unless_a_limit_was_set(data, tiny, tmp_path, name, capsys):
-    task = recipe(name, data, tiny).task(None)
+    task = make_task(recipe(name, data, tiny))
     assert rows_read(task) == 257 and "only" not in capsys.readouterr().err
-    assert rows_read(recipe(name, data, saved(task, tmp_path / "all")).task(None)) == 257
-    chosen = saved(recipe(name, data, tiny, max_regions=50).task(None), tmp_path / "chosen")
-    assert rows_read(recipe(name, data, chosen).task(None)) == 50
+    assert rows_read(make_task(recipe(name, data, saved(task, tmp_path / "all")))) == 257
+    chosen = saved(make_task(recipe(name, data, tiny, max_regions=50)), tmp_path / "chosen")
+    assert rows_read(make_task(recipe(name, data, chosen))) == 50
     assert f"first 49 regions, and there are more in {data}" in capsys.readouterr().err
 
 
 def test_a_limit_for_other_features_is_not_inherited(data, tmp_path):
     init = write_checkpoint(tmp_path, source="other", max_regions=37)
-    assert rows_read(recipe("visdial_base", data, init, adapt=True).task(None)) == 257
+    assert rows_read(make_task(recipe("visdial_base", data, init, adapt=True))) == 257
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_pretraining(tmp_path, name, source, most, limit):
         data = write_cc(tmp_path, **features)
     else:
         data = write_vqa(tmp_path, features=features)
-    task = recipe(name, data, write_checkpoint(tmp_path / "init", source=source)).task(None)
+    task = make_task(recipe(name, data, write_checkpoint(tmp_path / "init", source=source)))
     assert len(task.reader.pack(np.array([0])).inputs.regions.boxes) == (limit or most + 1)
     config = json.loads((saved(task, tmp_path / "m") / "config.json").read_text())
     assert config[RECIPES[name]().method]["max_regions"] == limit

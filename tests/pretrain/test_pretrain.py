@@ -20,6 +20,7 @@ from vlfast.data import writer
 from vlfast.engine import graphs
 from vlfast.engine.loader import map_tensors
 from vlfast.errors import InputError
+from vlfast.methods import make_task
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.ops.dispatch import kernels
 from vlfast.pretrain.answers import normalise
@@ -53,7 +54,7 @@ def sentences(chunk):
 
 
 def test_captions_and_regions_are_masked_as_in_vilbert(settings):
-    task = settings("cc_pretrain").task(None)
+    task = make_task(settings("cc_pretrain"))
     items = np.arange(24)
     plain = task.reader.pack(items, masking=replace(task.masking, token_rate=0, region_rate=0))
     tokens, features = plain.inputs.text.tokens, plain.inputs.regions.features.float()
@@ -88,7 +89,7 @@ def test_captions_and_regions_are_masked_as_in_vilbert(settings):
 
 def test_half_the_captions_are_those_of_another_image_in_the_shard(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 32_000)
-    task = settings("cc_pretrain", data=write_cc(tmp_path, count=26), token_mask_rate=0).task(None)
+    task = make_task(settings("cc_pretrain", data=write_cc(tmp_path, count=26), token_mask_rate=0))
     items, samples, shards = np.arange(26), task.reader.table["sample"], task.item_shards
     assert (shards == shards[-1]).sum() == 1 < shards[-1]  # the last image is alone in its shard
     drawn = np.stack([draw_captions(task.reader, items, key << 5) for key in range(400)])
@@ -105,8 +106,8 @@ def test_half_the_captions_are_those_of_another_image_in_the_shard(settings, tmp
 
 @pytest.mark.parametrize(("name", "keeps_sep"), [("cc_pretrain", True), ("vqa_pretrain", False)])
 def test_long_sentences_and_images_are_cut(settings, name, keeps_sep):
-    whole = settings(name, max_length=99).task(None).reader.pack(np.arange(24))
-    reader = settings(name, max_length=6, max_regions=3).task(None).reader
+    whole = make_task(settings(name, max_length=99)).reader.pack(np.arange(24))
+    reader = make_task(settings(name, max_length=6, max_regions=3)).reader
     chunk = reader.pack(np.arange(24))
     for cut, full in zip(sentences(chunk), sentences(whole), strict=True):
         assert cut == ([*full[:-1][:5], TOKENIZER.sep] if keeps_sep else full[:6])
@@ -124,7 +125,7 @@ def test_targets_are_three_tenths_a_vote():
 
 
 def test_rates_and_decay_by_group(settings):
-    cc, vqa = (settings(name).task(None).group for name in ("cc_pretrain", "vqa_pretrain"))
+    cc, vqa = (make_task(settings(name)).group for name in ("cc_pretrain", "vqa_pretrain"))
     assert cc("encoder.text_embedding.words") == pytest.approx((1e-5, 0.01))
     assert cc("encoder.text_layers.1.attended.norm.weight") == pytest.approx((1e-5, 0))
     assert cc("encoder.connections.0.text.qkv.weight") == (1e-4, 0.01)
@@ -275,7 +276,7 @@ def test_accuracy_is_the_benchmarks_on_the_submitted_answers(data, answering, tm
 
 def test_an_ensemble_averages_probabilities(data, answering, settings, tmp_path):
     folders = answering(1), answering(2)
-    reader = settings("vqa_pretrain").task(None).val_reader
+    reader = make_task(settings("vqa_pretrain")).val_reader
     inputs = reader.pack(np.arange(24)).inputs
     one, other = (load_checkpoint(f).scoring_model()(inputs).answers.sigmoid() for f in folders)
     chosen = (2 * one + 3 * other).argmax(1)
@@ -309,7 +310,7 @@ def test_what_does_not_fit_is_refused(data, answering, settings, tiny, shards, t
         ({"val_split": "test"}, "no true answers"),
     ]:
         with pytest.raises(InputError, match=message):
-            settings("vqa_pretrain", **changes).task(None)
+            make_task(settings("vqa_pretrain", **changes))
 
 
 @pytest.mark.parametrize(

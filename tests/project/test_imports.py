@@ -13,10 +13,11 @@ LAYERS = [
     "train evaluate shard report export",
     "arguments",
     "recipes analysis",
+    "methods",
     "visdial vcr pretrain",
     "models vision",
     "checkpoint",
-    "engine",
+    "engine sections",
     "scores",
     "data metrics",
     "ops",
@@ -26,7 +27,10 @@ LAYERS = [
 DEPTHS = {part: depth for depth, layer in enumerate(LAYERS) for part in layer.split()}
 
 # Packages, commands and settings are added to these.
-WITHOUT_TORCH = "analysis", "data", "recipes", "metrics", "scores", "visdial.results", "vcr.results"
+WITHOUT_TORCH = (
+    *("analysis", "data", "recipes", "methods", "metrics", "scores", "sections"),
+    *("visdial.results", "visdial.report", "vcr.results", "vcr.report"),
+)
 BRING_TORCH = "torch", "torchvision", "timm", "transformers", "webdataset", "safetensors.torch"
 
 
@@ -48,8 +52,10 @@ def imports(node, eager=True):
         for alias in node.names:
             inner = f"{node.module}.{alias.name}"
             yield inner if inner in FILES else node.module, eager
-    elif isinstance(node, ast.Constant) and node.value in FILES and "." in node.value:
-        yield node.value, False  # as `lazy_exports` and `import_module` take it
+    elif isinstance(node, ast.Constant):
+        name = str(node.value).partition(":")[0]
+        if name in FILES and "." in name:
+            yield name, False  # as `vlfast.lazy` and `import_module` take it
     for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
     for child in ast.iter_child_nodes(node):
         yield from imports(child, eager and not (for_types or isinstance(node, ast.FunctionDef)))
@@ -99,6 +105,7 @@ def test_imports_point_one_way():
         "def later():\n from vlfast import visdial",
         "if TYPE_CHECKING:\n from vlfast.models.model import Model",
         "import_module('vlfast.train')",
+        "lazily('vlfast.vcr.task:VcrTask')",
     ],
 )
 def test_lazy_imports_count(code):
@@ -110,15 +117,17 @@ def test_the_engine_knows_no_method():
     assert used.isdisjoint(["visdial", "vcr", "pretrain", "models", "metrics"])
 
 
-def test_no_modules_load_each_other():
-    graphlib.TopologicalSorter(EAGER).prepare()
+def test_no_imports_form_a_circle():
+    """Those inside functions and for types count too."""
+    graph = {name: {other for other, _ in found} - {name} for name, found in IMPORTS.items()}
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_settings_commands_and_readers_load_no_torch():
     light = [
         name
         for name, path in FILES.items()
-        if path.stem in ("__init__", "settings")
+        if path.stem in ("__init__", "settings", "commands")
         or DEPTHS.get(part(name)) == 0
         or name.removeprefix("vlfast.").startswith(WITHOUT_TORCH)
     ]

@@ -6,11 +6,11 @@ import pytest
 
 from support.data_files import random_regions, small_dialogs, small_tokenizer, tsv_line, write_json
 from support.vcr_released import GOLDEN, Released, number
-from vlfast import shard
 from vlfast.data import writer
 from vlfast.data.features import stored as features
 from vlfast.data.partial import Partial
 from vlfast.vcr.prepare import samples as sharding
+from vlfast.vcr.prepare.commands import vcr
 from vlfast.vcr.prepare.flags import VcrInputs
 from vlfast.vcr.prepare.h5_files import EmbeddingFiles
 from vlfast.visdial.sharding import shard_visdial
@@ -99,4 +99,4 @@ class Vcr:
         spy(monkeypatch, EmbeddingFiles, "embed", note)
 
     def convert(self, out, **changes):
-        shard.vcr(VcrInputs(**self.flags | {"out": out} | changes))
+        vcr(VcrInputs(**self.flags | {"out": out} | changes))

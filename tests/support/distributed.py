@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from support.helpers import read_log
 from vlfast.engine import ranks, reducer
 from vlfast.engine.updates import Updates
+from vlfast.methods import make_task
 
 ENDLESS = "--steps", 100_000, "--validate-every", 100_000
 
@@ -41,7 +42,7 @@ def three_updates(recipes):
     """In float64, where a wrong sum cannot hide in rounding. Validates first."""
     found = []
     for settings in recipes:
-        task = settings.task(None)
+        task = make_task(settings)
         task.model.double().eval()
         metrics = dict(task.validate())
         if not ranks.first():

@@ -9,6 +9,7 @@ import torch
 
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.updates import Updates
+from vlfast.methods import make_task
 from vlfast.models.checkpoint import Checkpoint, save_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
@@ -134,7 +135,7 @@ def recipe(name, data, init, **changes):
 
 
 def updates(settings, dtype=None):
-    task = settings.task(None)
+    task = make_task(settings)
     if dtype:
         task.model.to(dtype)
     return Updates(task, settings)

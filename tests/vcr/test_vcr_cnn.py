@@ -19,6 +19,7 @@ from vlfast.arguments import parse_recipe
 from vlfast.engine import graphs
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.ops import dispatch
 from vlfast.recipes import RECIPES
 from vlfast.train import train
@@ -74,7 +75,7 @@ def test_trainable_parameters_are_the_papers(name, changes, millions):
 
 
 def test_finetune_starts_from_the_frozen_features(world):
-    task = recipe("tabvcr_finetune_answer", world).task(None)
+    task = make_task(recipe("tabvcr_finetune_answer", world))
     batch = task.cnn_reader.batch(np.array([7, 19, 5, 4, 7]))
     assert len(batch.scenes.pixels) == 3  # the questions on one image share its pass
     with torch.no_grad():
@@ -107,7 +108,7 @@ def test_a_step_trains_layer4_at_its_rate_and_never_the_trunk(world, name):
 
 @pytest.mark.parametrize("name", WITH_CNN)
 def test_only_plain_r2c_scores_by_its_batch(world, monkeypatch, name):
-    task = recipe(name, world).task(None)
+    task = make_task(recipe(name, world))
     together = score_items(task.model.eval(), task.validation, task.recipe)
     small = score_items(task.model, task.validation, replace(task.recipe, max_rows=1500))
     np.testing.assert_allclose(small, together, atol=1e-5)
@@ -117,7 +118,7 @@ def test_only_plain_r2c_scores_by_its_batch(world, monkeypatch, name):
 
 
 def test_r2c_sees_each_rows_mask_and_class(world):
-    task = recipe("r2c_cnn_answer", world).task(None)
+    task = make_task(recipe("r2c_cnn_answer", world))
     (part,) = task.passes(0, np.array([4, 1]))  # all four people, and then the second alone
     batch, whole = part.batch, [True, *[False] * 4, True, False]
     assert batch.classes.tolist() == [0, 1, 1, 1, 1, 0, 1]
@@ -210,7 +211,7 @@ def test_runs_resume_exactly_and_evaluate(world, tmp_path, name):
     ("name", "norm"), [("r2c_cnn_answer", "fixed"), ("tabvcr_finetune_answer", "batch")]
 )
 def test_a_file_that_would_score_differently_is_not_exported(world, tmp_path, name, norm):
-    task = recipe(name, world, trunk_norm=norm).task(None)
+    task = make_task(recipe(name, world, trunk_norm=norm))
     task.save(task.model.state_dict(), tmp_path / "ours")
     with pytest.raises(InputError, match=f"has --trunk-norm {norm}, but its best.th"):
         export.run(export.Export(checkpoint=tmp_path / "ours", out=tmp_path))
@@ -245,10 +246,10 @@ def test_mismatches_are_refused(world, tmp_path):
         ("tabvcr_finetune_answer", {"init": base}, "it holds no CNN"),
     ]:
         with pytest.raises(InputError, match=message):
-            recipe(name, world, **changes).task(None)
+            make_task(recipe(name, world, **changes))
 
     split, start = (
-        recipe("r2c_cnn_answer", world, init=r2c).task(None).reader.split,
+        make_task(recipe("r2c_cnn_answer", world, init=r2c)).reader.split,
         load_checkpoint(base),
     )
     for changes, message in [

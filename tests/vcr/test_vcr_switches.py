@@ -10,6 +10,7 @@ from support.vcr_released import GOLDEN, Released
 
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 
 TEXT = replace(TINY, two_stream=False)
 COMPUTED = dict.fromkeys(["answer_embeddings", "rationale_embeddings", "text_encoder"])
@@ -32,7 +33,7 @@ def test_tabvcr(tmp_path, flag, request):
         assert details[flag[2:].replace("-", "_")] is bool(flags)
 
     def task(data, **settings):
-        return recipe("tabvcr_answer", tmp_path / data, train_split="val", **settings).task(None)
+        return make_task(recipe("tabvcr_answer", tmp_path / data, train_split="val", **settings))
 
     for own, other in ("with", "without"), ("without", "with"):
         model = save(task(own), tmp_path / f"model {own}")
@@ -54,7 +55,7 @@ def test_bert(tmp_path):
     released.shard(out=tmp_path / "without", **text)
 
     def task(data, init):
-        return bert_recipe("vcr_bert", tmp_path / data, init, train_split="val").task(None)
+        return make_task(bert_recipe("vcr_bert", tmp_path / data, init, train_split="val"))
 
     model = save(task("with", write_checkpoint(tmp_path / "stock", TEXT)), tmp_path / "model")
     with pytest.raises(InputError, match="is sharded without --distinct-names"):

@@ -17,6 +17,7 @@ from vlfast.engine import graphs
 from vlfast.engine.loader import to_device
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.ops import dispatch
 from vlfast.train import train
 from vlfast.vcr.checkpoint import load_checkpoint
@@ -60,7 +61,7 @@ def test_resident_and_streamed_batches_are_the_questions(
         graphed()
     items, seen = np.array([20, 3, 3, 11, 0]), []
     for resident in "always", "never":
-        task = recipe(name, data, resident=resident, **variant).task(None)
+        task = make_task(recipe(name, data, resident=resident, **variant))
         (part,) = task.passes(0, items)
         assert (part.batch.embeddings is None) == (resident == "always")
         assert part.capturable == bucketed
@@ -77,10 +78,10 @@ def test_resident_and_streamed_batches_are_the_questions(
 
 
 def test_shards_stay_resident_only_if_they_fit(data, monkeypatch, capsys):
-    reader = recipe("tabvcr_answer", data).task(None).reader
+    reader = make_task(recipe("tabvcr_answer", data)).reader
     assert reader.resident_bytes == sum(flat.nbytes for flat in reader._resident)
     monkeypatch.setattr("vlfast.vcr.task.spare_bytes", lambda _: reader.resident_bytes - 1)
-    assert not recipe("tabvcr_answer", data).task(None).reader.resident
+    assert not make_task(recipe("tabvcr_answer", data)).reader.resident
     assert "each batch is read" in capsys.readouterr().err
 
 
@@ -89,7 +90,7 @@ def test_a_step_reads_nothing_from_the_device(data, graphed, monkeypatch, name, 
     graphed()
     monkeypatch.setattr(dispatch, "use_kernel", lambda op, *_: op == "lstm")
     monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
-    task, meta = recipe(name, data, resident="never", **variant).task(None), torch.device("meta")
+    task, meta = make_task(recipe(name, data, resident="never", **variant)), torch.device("meta")
     task.model.to(meta)
     loss = task.losses(to_device(task.passes(0, np.arange(6))[0].batch, meta))["choice"]
     assert all(grad.is_meta for grad in torch.autograd.grad(loss, list(task.model.parameters())))
@@ -180,10 +181,10 @@ def test_other_sources_are_refused_or_adapted(tmp_path, sources, message, reset)
     released = write_released(tmp_path / "best.th", seed=5)
     settings = recipe("tabvcr_answer", other, init=released)
     with pytest.raises(InputError, match=f"{message}.*--adapt"):
-        settings.task(None)
+        make_task(settings)
     with pytest.raises(InputError, match=message):
         run(Evaluation(checkpoint=(released,), data=other, split="train", out=tmp_path / "out"))
-    after = replace(settings, adapt=True).task(None).model.state_dict()
+    after = make_task(replace(settings, adapt=True)).model.state_dict()
     before = load_checkpoint(released).weights
     assert sorted(name for name in before if not torch.equal(before[name], after[name])) == reset
 
@@ -194,7 +195,7 @@ def test_adapting_takes_other_widths(data, tmp_path, name, variant):
     for width in "feature_width", "embedding_width":
         wider = replace(SMALL, **{width: 12})
         other = World("train", config=wider).write(tmp_path / width)
-        task = recipe(name, other, init=tmp_path / "run", adapt=True, **variant).task(None)
+        task = make_task(recipe(name, other, init=tmp_path / "run", adapt=True, **variant))
         assert getattr(task.model.config, width) == 12
 
 
@@ -209,8 +210,8 @@ def test_init_refuses_another_task_or_variant(data, tmp_path):
         ("r2c_answer", {"hidden": 8}, "head is tabvcr there and r2c here; hidden is 7"),
     ]:
         with pytest.raises(InputError, match=message):
-            recipe(name, data, init=tmp_path, **changes).task(None)
-    task = recipe("tabvcr_rationale", data, init=tmp_path, adapt=True, hidden=None).task(None)
+            make_task(recipe(name, data, init=tmp_path, **changes))
+    task = make_task(recipe("tabvcr_rationale", data, init=tmp_path, adapt=True, hidden=None))
     torch.testing.assert_close(task.model.state_dict(), load_checkpoint(tmp_path).weights)
 
     (tmp_path / "best/config.json").write_text(json.dumps(saved | {"format_version": 2}))
@@ -235,7 +236,7 @@ def test_unsuitable_shards(data, shards, tiny, tmp_path):
             fit("tabvcr_answer", folder, tmp_path / "run", **changes)
     assert fit("tabvcr_answer", no_val, tmp_path / "run", new_tags=False, **unvalidated) == {}
     with pytest.raises(InputError, match="holds vcr shards"):
-        visdial_recipe("visdial_base", data, tiny).task(None)
+        make_task(visdial_recipe("visdial_base", data, tiny))
 
 
 def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys):

@@ -17,6 +17,7 @@ from vlfast.data.overlap import report_new_split
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.train import train
 from vlfast.visdial.sharding import shard_visdial
 
@@ -122,7 +123,7 @@ def test_images_that_train_and_val_share_are_counted(tmp_path, tiny, capsys):
     expected = f"4 of the 6 images in {tmp_path / 'val'} are also in {tmp_path / 'train'}: 100, 101"
     report_new_split(tmp_path, "train")
     assert expected in capsys.readouterr().err
-    recipe("visdial_base", tmp_path, tiny).task(None)
+    make_task(recipe("visdial_base", tmp_path, tiny))
     assert expected in capsys.readouterr().err
 
 

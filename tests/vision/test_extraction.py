@@ -27,6 +27,7 @@ from vlfast.visdial import Ranker
 from vlfast.visdial.sharding import shard_visdial
 from vlfast.vision.detector import Detector
 from vlfast.vision.flags import RegionFlags
+from vlfast.vision.regions import open_regions
 
 IDS = range(100, 109)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -148,16 +149,16 @@ def test_missing_images_are_listed_before_the_detector_loads(case):
 
 def test_failed_downloads_can_be_skipped(case, capsys):
     flags = RegionFlags(images=case.images, detector=case.detector, devices=("cpu",))
-    expected = list(flags.open([100, 104]).starting_at(1))
+    expected = list(open_regions(flags, [100, 104]).starting_at(1))
     case.paths[1].write_text("<html>Not found</html>")
     case.paths[2].write_bytes(case.paths[2].read_bytes()[:-200])
-    source = flags.open([99, 100, 101, 102, 104], skip_missing=True)
+    source = open_regions(flags, [99, 100, 101, 102, 104], skip_missing=True)
     assert source.image_ids == [100, 104]
     assert "Skipping 2 files" in capsys.readouterr().err
     np.testing.assert_equal(list(source.starting_at(1)), expected)
     for image_ids, message in ([99], "1 of 1 images"), ([99, 101], "No file is"):
         with pytest.raises(InputError, match=message):
-            flags.open(image_ids, skip_missing=True)
+            open_regions(flags, image_ids, skip_missing=True)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -26,6 +26,7 @@ from vlfast.engine.loader import to_device
 from vlfast.engine.settings import Training
 from vlfast.engine.task import Pass
 from vlfast.engine.updates import Updates
+from vlfast.methods import make_task
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.models.packing import Chunk
@@ -86,7 +87,7 @@ def workload(bench: Bench, name: str, shorter: int) -> Lap:
 
 
 def updating(recipe: Training, steps: int) -> Lap:
-    updates = Updates(recipe.task(None), recipe)
+    updates = Updates(make_task(recipe), recipe)
 
     def lap() -> None:
         with closing(updates.batches(0, steps)) as batches:
@@ -168,7 +169,7 @@ def check(bench: Bench, recipe: Training, trainer: type["StockTrainer"]) -> None
 
 
 def _our_gradient(bench: Bench, recipe: Training) -> tuple[Tensor, Tensor]:
-    updates = Updates(recipe.task(None), recipe)
+    updates = Updates(make_task(recipe), recipe)
     (batch,) = updates.batches(0, 1)
     for _ in range(1 + bench.on_gpu):  # CUDA graphs take over after the first pass
         updates.optimizer.grad.zero_()
@@ -182,7 +183,7 @@ class StockTrainer:
 
     def __init__(self, bench: Bench, recipe: Training) -> None:
         with kernels("stock"):
-            task: Any = replace(recipe, max_rows=UNSPLIT).task(None)
+            task: Any = make_task(replace(recipe, max_rows=UNSPLIT))
         self.task = task
         self.model: Model = task.model.train()
         compiled = functools.partial(bench.compiled, dynamic=True)

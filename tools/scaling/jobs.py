@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from vlfast.methods import make_task
+
 Arguments = list[str]  # of `python`, started in ROOT
 ROOT = Path(__file__).resolve().parents[2]
 BLOCK = 4 << 20
@@ -131,7 +133,7 @@ def epoch(data: str, init: str) -> None:
 
     settings = {"data": Path(data), "init": Path(init), "device": "cpu", "workers": 2}
     recipe = replace(RECIPES["visdial_text"](), max_rows=MOST_ROWS["cuda"], **settings)  # type: ignore[arg-type]
-    updates = Updates(recipe.task(None), recipe)
+    updates = Updates(make_task(recipe), recipe)
     deque(updates.batches(0, updates.order.steps_per_epoch), 0)
 
 

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from vlfast.analysis.blocks import GREY, Chart
 from vlfast.extras import needs_extra
+from vlfast.sections import GREY, Chart
 
 with needs_extra("report", "The report"):
     from matplotlib import style, ticker

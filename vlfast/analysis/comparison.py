@@ -4,13 +4,22 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vlfast.analysis.blocks import Cell, Row, Section, Table, figure, heading, scale
 from vlfast.analysis.bootstrap import FEW_IMAGES, RESAMPLES, Interval, chances, compare, intervals
-from vlfast.analysis.published import Paper, Rows, on_published_split
-from vlfast.analysis.subjects import Subject
 from vlfast.errors import InputError
 from vlfast.metrics import LOWER_IS_BETTER
 from vlfast.scores import Scores, join
+from vlfast.sections import (
+    Cell,
+    MethodReport,
+    Row,
+    Rows,
+    Section,
+    Subject,
+    Table,
+    figure,
+    heading,
+    scale,
+)
 
 SIGNIFICANT = 0.05
 
@@ -33,20 +42,15 @@ def comparable(subjects: Sequence[Subject]) -> list[list[tuple[Subject, Scores]]
     return groups
 
 
-def size(scores: Scores) -> int:
-    """In the paper's units."""
-    return len(np.unique(scores.arrays["image_id"])) if scores.method == "visdial" else len(scores)
-
-
 def metrics(
-    paper: Paper,
+    paper: MethodReport,
     subjects: Sequence[Subject],
     groups: list[list[tuple[Subject, Scores]]],
     seed: int,
 ) -> Section:
     names, on_val, others = paper.metrics, list[Row](), list[Row]()
     head = ["Model", *map(heading, names), paper.units]
-    drawn = "dialogs" if paper.units == "Dialogs" else "images"
+    drawn = paper.resampled
     notes = [
         f"Below each figure is its 95% interval, from {RESAMPLES:,} bootstrap resamples of the "
         f"{drawn}. It leaves out the variance between seeds. A run is shown at its best "
@@ -54,12 +58,14 @@ def metrics(
     ]
     for subject in subjects:
         name, scores = subject.label.name, subject.scores
-        rows = on_val if on_published_split(scores) else others
+        rows = on_val if scores and paper.on_published_split(scores) else others
         if not subject.metrics:
             notes.append(f"{name} was scored without labels, and has no metrics.")
         elif scores:
             found = intervals(scores, seed=seed)
-            rows.append([subject.label, *(_cell(found, n) for n in names), f"{size(scores):,}"])
+            rows.append(
+                [subject.label, *(_cell(found, n) for n in names), f"{paper.size(scores):,}"]
+            )
             if len(np.unique(scores.arrays["image_id"])) < FEW_IMAGES:
                 notes.append(
                     f"{name} has under {FEW_IMAGES} {drawn}: its intervals are too narrow."
@@ -71,7 +77,7 @@ def metrics(
             rows.append([subject.label, *cells, ""])
             notes.append(f"{name} has no scores to give intervals or analyses. {subject.remark}")
 
-    pairs = [row for group in groups for row in _pairs(group, names, seed)]
+    pairs = [row for group in groups for row in _pairs(paper, group, seed)]
     paired = (
         f"Both models see the same resamples of the {drawn} that they share. A difference is "
         "coloured, green for better and red for worse, where its interval excludes 0 and a "
@@ -107,7 +113,7 @@ def other_metrics(subjects: Sequence[Subject]) -> Iterator[Section]:
         yield Section("Other metrics", [Table("", ["Model", *names], rows)])
 
 
-def _pairs(group: list[tuple[Subject, Scores]], names: Sequence[str], seed: int) -> Iterator[Row]:
+def _pairs(paper: MethodReport, group: list[tuple[Subject, Scores]], seed: int) -> Iterator[Row]:
     """Each model against the first of the same tasks."""
     firsts: dict[tuple[str, ...], tuple[str, Scores]] = {}
     for subject, _ in group:
@@ -118,9 +124,9 @@ def _pairs(group: list[tuple[Subject, Scores]], names: Sequence[str], seed: int)
             baseline, scores = join([baseline, subject.scores], partial=True)
             found = compare(baseline, scores, seed=seed)
             rare = {name for name, p in chances(baseline, scores, seed).items() if p < SIGNIFICANT}
-            cells = (_cell(found, name, True, name in rare) for name in names)
+            cells = (_cell(found, name, True, name in rare) for name in paper.metrics)
             label = subject.label._replace(name=f"{subject.label.name} minus {first}")
-            yield [label, *cells, f"{size(scores):,}"]
+            yield [label, *cells, f"{paper.size(scores):,}"]
 
 
 def _cell(

@@ -4,9 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vlfast.analysis.blocks import Chart, Charts, Row, Section, Series, Table, heading, scale
-from vlfast.analysis.subjects import Columns, Subject
 from vlfast.scores import Array
+from vlfast.sections import (
+    Chart,
+    Charts,
+    Columns,
+    Row,
+    Section,
+    Series,
+    Subject,
+    Table,
+    heading,
+    scale,
+)
 
 POINTS = 200  # of a curve, however long the log
 DOTTED = 30  # the most points that are drawn one by one

@@ -16,9 +16,9 @@ from filelock import FileLock
 from vlfast.analysis import unrecorded
 from vlfast.data.files.saving import replacing
 from vlfast.errors import InputError
-from vlfast.scores import ANSWERS, METRICS, SCORES, Files
+from vlfast.scores import ANSWERS, METRICS, SCORES, SWEEP, Files
 from vlfast.vcr.results import ANALYSIS, LEADERBOARD
-from vlfast.visdial.results import RANKS, SWEEP
+from vlfast.visdial.results import RANKS
 
 RECORD, LOCK = ".vlfast-evaluation.json", ".vlfast-evaluation.lock"
 NAMES = METRICS, SCORES, RANKS, LEADERBOARD, ANSWERS, ANALYSIS, SWEEP

@@ -5,12 +5,11 @@ from dataclasses import replace
 from importlib import resources
 from typing import Any
 
-from vlfast.analysis import comparison, curves, vcr, visdial
-from vlfast.analysis.blocks import Section
+from vlfast.analysis import comparison, curves
 from vlfast.analysis.charts import svg
-from vlfast.analysis.published import PAPERS
-from vlfast.analysis.subjects import Subject
 from vlfast.extras import needs_extra
+from vlfast.methods import METHODS
+from vlfast.sections import Section, Subject
 
 with needs_extra("report", "The report"):
     import jinja2
@@ -28,15 +27,16 @@ def render(subjects: Sequence[Subject], seed: int) -> str:
 
 def sections(subjects: Sequence[Subject], seed: int) -> Iterator[Section]:
     analyses: list[Section] = []
-    for method, paper in PAPERS.items():
+    reports = {name: method.report for name, method in METHODS.items() if method.report}
+    for method, report in reports.items():
         own = [subject for subject in subjects if subject.method == method]
         if not own:
             continue
+        paper = report()
         groups: list[Any] = comparison.comparable(own)
-        both = vcr.both_tasks(own, len(subjects)) if method == "vcr" else []
-        yield comparison.metrics(paper, own + both, groups, seed)
+        yield comparison.metrics(paper, own + paper.combined(own, len(subjects)), groups, seed)
         for group in groups:
-            count = comparison.size(group[0][1])
+            count = paper.size(group[0][1])
             scope = whose = ""
             if any(len(subject.scores) > len(scores) for subject, scores in group):
                 scope = f"On the {count:,} {paper.units.lower()} that all these models scored. "
@@ -44,9 +44,9 @@ def sections(subjects: Sequence[Subject], seed: int) -> Iterator[Section]:
                 whose = f": {', '.join(subject.label.name for subject, _ in group)}"
             analyses += [
                 replace(section, title=section.title + whose, note=scope + section.note)
-                for section in (vcr if method == "vcr" else visdial).analyses(group)
+                for section in paper.analyses(group)
             ]
-    yield from comparison.other_metrics([one for one in subjects if one.method not in PAPERS])
+    yield from comparison.other_metrics([one for one in subjects if one.method not in reports])
     yield from curves.training(subjects)
     yield from analyses
     yield from curves.settings(subjects)

@@ -7,11 +7,8 @@ from vlfast.data.files.documents import decode_json
 from vlfast.data.files.numpy_files import DAMAGE, read_npz
 from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
+from vlfast.methods import METHODS
 from vlfast.scores import EVALUATE_AGAIN, FORMAT_VERSION, SCORES, Scores
-from vlfast.vcr.results import QuestionScores
-from vlfast.visdial.results import RoundScores
-
-METHODS = {kind.method: kind for kind in (RoundScores, QuestionScores)}
 
 
 class OtherMethodError(InputError):
@@ -46,11 +43,12 @@ def parse_scores(file: BinaryIO, path: str) -> Scores:
                 f"{path} has format version {version}, but this vlfast reads version "
                 f"{FORMAT_VERSION}. Upgrade vlfast, or evaluate again with this one."
             )
-        if (method := arrays.pop("method").item()) not in METHODS:
-            raise OtherMethodError(f"{path} holds {method} scores. Give VisDial's or VCR's.")
+        name = arrays.pop("method").item()
+        if not ((method := METHODS.get(name)) and method.scores):
+            raise OtherMethodError(f"{path} holds {name} scores. Give VisDial's or VCR's.")
         text = decode_json(arrays.pop("text").tobytes(), dict, f"The text in {path}", "")
         only_ranks = bool(arrays.pop("only_ranks"))
-        scores = METHODS[method](arrays, text, path, only_ranks)
+        scores = method.scores(arrays, text, path, only_ranks)
         scores.check()
     except InputError:
         raise

@@ -2,45 +2,23 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vlfast.analysis.blocks import Label
 from vlfast.analysis.saved import OtherMethodError, load_scores, scores_file
-from vlfast.analysis.trained import as_trained
+from vlfast.analysis.trained import as_trained, model_description
+from vlfast.checkpoint.migration import method_in
 from vlfast.console import say
 from vlfast.data.files.documents import decode_json, read_json, read_toml
 from vlfast.errors import InputError
-from vlfast.scores import SCORES, Array, Scores
-from vlfast.visdial.results import SWEEP, parse_sweep
+from vlfast.methods import METHODS
+from vlfast.scores import SCORES, SWEEP
+from vlfast.sections import Columns, Label, Subject, label
+from vlfast.visdial.results import parse_sweep
 
-COLOURS = "#0072b2", "#d55e00", "#009e73", "#b5519c", "#c99700", "#4aa8e0", "#5b3fa8", "#8c564b"
-LINES = "solid", "dashed", "dotted"
 LOG_LAYOUT = 'Each line is an object of numbers, with "step".'
-
-Columns = dict[str, Array]  # a log's values by name, with NaN where a line lacks one
-
-
-@dataclass(frozen=True)
-class Subject:
-    label: Label
-    metrics: dict[str, float]
-    scores: Scores | None
-    remark: str = ""  # why it has no scores
-    settings: dict[str, Any] = field(default_factory=dict)
-    log: Columns = field(default_factory=dict)
-    validation: Columns = field(default_factory=dict)
-    sweep: Columns = field(default_factory=dict)
-
-    @property
-    def method(self) -> str:
-        if self.scores:
-            return self.scores.method
-        known = {"mrr": "visdial", "q_a": "vcr", "qa_r": "vcr"}
-        return next((known[name] for name in self.metrics if name in known), "other")
 
 
 def read_subjects(paths: Sequence[Path]) -> list[Subject]:
@@ -50,11 +28,6 @@ def read_subjects(paths: Sequence[Path]) -> list[Subject]:
         _read(path, label(_name(own, list(absolute)), number))
         for number, (own, path) in enumerate(absolute.items())
     ]
-
-
-def label(name: str, number: int) -> Label:
-    turn, colour = divmod(number, len(COLOURS))
-    return Label(name, COLOURS[colour], LINES[turn % len(LINES)])
 
 
 def _name(path: Path, paths: list[Path]) -> str:
@@ -68,7 +41,7 @@ def _name(path: Path, paths: list[Path]) -> str:
 def _read(path: Path, label: Label) -> Subject:
     if not path.is_dir():
         saved = load_scores(path)
-        return Subject(label, saved.metrics(), saved)
+        return Subject(label, saved.metrics(), saved, saved.method)
     if not any((path / name).exists() for name in ("log.jsonl", "metrics.json", SCORES)):
         raise InputError(
             f"{path} has no log.jsonl, metrics.json or {SCORES}. Name the --out of "
@@ -87,16 +60,19 @@ def _read(path: Path, label: Label) -> Subject:
         metrics = read_json(path / "metrics.json", dict[str, float], "It maps names to numbers.")
     sweep = parse_sweep((path / SWEEP).read_bytes()) if (path / SWEEP).exists() else []
     log, validation = _log(path / "log.jsonl"), _log(path / "validation.jsonl")
+    config, settings, about = path / "config.toml", {}, {}
+    if config.exists():
+        about = model_description(path)
+        settings = as_trained(read_toml(config, "Restore the file that the run wrote."), about)
+    method = scores.method if scores else _method(about | metrics) if metrics else ""
     return Subject(
-        label, metrics, scores, remark, _settings(path), log, validation, _columns(sweep)
+        label, metrics, scores, method, remark, settings, log, validation, _columns(sweep)
     )
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    path = folder / "config.toml"
-    if not path.exists():
-        return {}
-    return as_trained(read_toml(path, "Restore the file that the run wrote."), folder)
+def _method(values: dict[str, Any]) -> str:
+    name = method_in(values)
+    return (METHODS[name].part_of or name) if name in METHODS else ""
 
 
 def _log(path: Path) -> Columns:

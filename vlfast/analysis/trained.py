@@ -10,12 +10,15 @@ INPUTS = "attention", "history_rounds", "max_length", "context_length", "max_reg
 VCR_MODEL = "head", "shared_encoder", "downsample", "object_width", "hidden", "mlp_width"
 
 
-def as_trained(saved: dict[str, Any], run: Path) -> dict[str, Any]:
-    settings = {n: "(not shown)" if may_hold_credentials(v) else v for n, v in saved.items()}
-    settings.pop("inherited", None)  # a table that repeats some of the others
+def model_description(run: Path) -> dict[str, Any]:
     # A copy of the run may have either its links or what they lead to.
     found = [*run.glob("last/config.json"), *run.glob("checkpoints/step-*/config.json")]
-    about = read_json(found[0], dict[str, Any], "Copy the run again.") if found else {}
+    return read_json(found[0], dict[str, Any], "Copy the run again.") if found else {}
+
+
+def as_trained(saved: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+    settings = {n: "(not shown)" if may_hold_credentials(v) else v for n, v in saved.items()}
+    settings.pop("inherited", None)  # a table that repeats some of the others
     model = about["model"] if isinstance(about.get("model"), dict) else {}
     if "text_encoder" in saved or "hidden_size" in model:
         if "init" in saved:

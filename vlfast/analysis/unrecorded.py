@@ -13,8 +13,8 @@ import numpy as np
 from vlfast.analysis.saved import OtherMethodError, load_scores, parse_scores
 from vlfast.data.files.numpy_files import DAMAGE, read_npz
 from vlfast.errors import InputError
-from vlfast.scores import ANSWERS, METRICS, SCORES, Files, Scores, join
-from vlfast.visdial.results import SWEEP, parse_sweep
+from vlfast.scores import ANSWERS, METRICS, SCORES, SWEEP, Files, Scores, join
+from vlfast.visdial.results import parse_sweep
 
 NUMBER = re.compile(rb"(-?[0-9]+\.[0-9]+(?:e[+-]?[0-9]+)?)")
 ROUNDING = 1e-9  # between two machines' figures from the same scores

@@ -118,6 +118,11 @@ def load_recipe(text: str) -> Training:
     return recipe
 
 
+def method_name(recipe: Training) -> str:
+    """That of the package's class, since a user's may have a setting called `method`."""
+    return _packaged(recipe).method
+
+
 def overrides(recipe: Training, hook: str) -> bool:
     return getattr(type(recipe), hook, None) is not getattr(_packaged(recipe), hook, None)
 
@@ -142,7 +147,7 @@ def _from_text(kind: type, text: Any) -> Any:
     return value.expanduser() if isinstance(value, Path) else value  # no shell has seen it
 
 
-def _packaged(recipe: Training) -> type:
+def _packaged(recipe: Training) -> type[Training]:
     return next(kind for kind in type(recipe).__mro__ if kind.__module__.startswith("vlfast."))
 
 

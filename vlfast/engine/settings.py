@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import tyro
 
@@ -12,9 +12,6 @@ from vlfast.data.remote.address import CACHE_GIB, Location, locate
 from vlfast.engine.schedule import PERCENT, Schedule, Shape, updates_in
 from vlfast.errors import InputError, flag
 from vlfast.ops.dispatch import Kernels
-
-if TYPE_CHECKING:
-    from vlfast.engine.task import Task
 
 Precision = Literal["auto", "bf16", "float32"]
 ScoringPrecision = Literal["auto", "bf16", "float32", "int8", "fp8"]
@@ -147,6 +144,7 @@ class Training(Runtime):
     fast_cpu: bool = added(True, earlier=False)
     """Without it, auto means --precision float32 and --kernels stock on a CPU."""
 
+    method: ClassVar[str]  # its key in `vlfast.methods.METHODS`
     # The settings that a resumed run need not repeat.
     may_change: ClassVar[tuple[str, ...]] = (
         *RUNTIME_FIELDS,
@@ -182,10 +180,6 @@ class Training(Runtime):
         if (self.steps is None) == (self.epochs is None):
             raise InputError("Set either --steps or --epochs.")
 
-    def task(self, resume: Path | None) -> "Task[Any]":
-        """The method's model, batches and losses; `resume` is the checkpoint of an earlier try."""
-        raise NotImplementedError
-
     def change_model(self, model: Any) -> None:
         """An experiment may alter the model here, once it holds its starting weights."""
 
@@ -203,10 +197,6 @@ class Training(Runtime):
 
     def at_demo_scale(self) -> Self:
         """With the rates and lengths that suit the demo."""
-        raise NotImplementedError
-
-    def with_demo(self, folder: Path) -> Self:
-        """Writes the demo's shards, and any model it starts from, and points the recipe at them."""
         raise NotImplementedError
 
     def earlier_stage(self) -> str | None:

@@ -1,11 +1,11 @@
-"""The settings of every recipe that trains the encoder."""
+"""The settings of every recipe that trains the encoder, and of scoring with checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Training, require_range
+from vlfast.engine.settings import Runtime, Training, require_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +30,24 @@ class EncoderRecipe(Training):
         values = model.inputs | {"images": model.config.two_stream}
         unset = (name for name in values if getattr(self, name, False) is None)
         return {name: values[name] for name in unset if values[name] is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Runtime):
+    """What every method's evaluation reads of `evaluate`'s flags."""
+
+    checkpoint: tuple[Path, ...] = ()
+    """A checkpoint folder or a released file. Several make an ensemble, which averages their
+    probabilities. For VCR, give answer models, rationale models, or both."""
+    weights: tuple[float, ...] = ()
+    """Each model's share of the ensemble, in their order. By default, equal shares."""
+    max_regions: int | None = None
+    """Rows of an image that VisDial and pretraining models read, the whole-image row included.
+    By default each checkpoint's own limit, if it has one."""
+    recipe: str | None = None
+    """The FILE.py of an experiment that changed the model. It is run, so it must be one you
+    trust."""
+    model_config: Path | None = None
+    """The ViLBERT JSON of a released file that is not of the published size."""
+    text_encoder: str = DEFAULT_TEXT_ENCODER
+    """The tokenizer of a released file."""

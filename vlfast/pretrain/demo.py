@@ -6,6 +6,7 @@ Without the regions, half the alignments and a fifth of the answers are right.
 
 import json
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,15 +15,15 @@ import numpy as np
 from vlfast.data.reader import Split
 from vlfast.models import demo as world
 from vlfast.pretrain.answers import ANNOTATORS
-from vlfast.pretrain.settings import CC
+from vlfast.pretrain.settings import CcRecipe, PretrainRecipe
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.vision.flags import RegionFlags
 
 IMAGES = {"train": 1000, "val": 200}
 
 
-def write_demo(folder: Path, method: str, seed: int) -> tuple[Path, Path]:
-    """Returns the folder of the method's shards, and a tiny checkpoint of random weights."""
+def with_demo(recipe: PretrainRecipe, folder: Path) -> PretrainRecipe:
+    """On the stage's shards and, without --init, a tiny checkpoint of random weights."""
     data, tokenizer = folder / "data", world.demo_tokenizer()
     for split in IMAGES:
         if Split.exists(data, split):
@@ -30,11 +31,12 @@ def write_demo(folder: Path, method: str, seed: int) -> tuple[Path, Path]:
         with TemporaryDirectory() as scratch:
             captions, questions, annotations, features = write_world(Path(scratch), split)
             regions = RegionFlags((features,), world.FEATURE_SOURCE)
-            if method == CC:
+            if isinstance(recipe, CcRecipe):
                 shard_cc(captions, data, split, tokenizer, regions)
             else:
                 shard_vqa([questions], data, split, tokenizer, regions, [annotations])
-    return data, world.write_untrained(folder, seed)
+    untrained = world.write_untrained(folder, recipe.seed)
+    return replace(recipe, data=data, init=recipe.init or untrained)
 
 
 def write_world(folder: Path, split: str) -> list[Path]:

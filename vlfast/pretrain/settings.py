@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from vlfast.engine.settings import require_range
@@ -11,8 +10,6 @@ from vlfast.models.settings import EncoderRecipe
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from vlfast.pretrain.cc import CcTask
-    from vlfast.pretrain.vqa import VqaTask
 
 CC, VQA = "cc", "vqa"  # the methods, as manifests and checkpoints name them
 TABLE = "sentences"
@@ -46,7 +43,6 @@ class PretrainRecipe(EncoderRecipe):
     val_items: int | None = None
     """Validates on this many sentences from the start of the split. None is all of them."""
 
-    method: ClassVar[str]
     demo_steps: ClassVar[int]
 
     def __post_init__(self) -> None:
@@ -59,12 +55,6 @@ class PretrainRecipe(EncoderRecipe):
         return replace(
             self, steps=steps, epochs=None, validate_every=steps, batch_size=32, dropout=0.0
         )
-
-    def with_demo(self, folder: Path) -> Self:
-        from vlfast.pretrain.demo import write_demo
-
-        data, untrained = write_demo(folder, self.method, self.seed)
-        return replace(self, data=data, init=self.init or untrained)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +82,6 @@ class CcRecipe(PretrainRecipe):
 
         return cross_entropy(logits, labels, reduction="none")
 
-    def task(self, resume: Path | None) -> "CcTask":
-        from vlfast.pretrain.cc import CcTask
-
-        return CcTask(self, resume)
-
     def at_demo_scale(self) -> Self:
         return replace(super().at_demo_scale(), lr=5e-4, text_lr_share=1.0)
 
@@ -122,11 +107,6 @@ class VqaRecipe(PretrainRecipe):
         from torch.nn.functional import binary_cross_entropy_with_logits
 
         return binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
-
-    def task(self, resume: Path | None) -> "VqaTask":
-        from vlfast.pretrain.vqa import VqaTask
-
-        return VqaTask(self, resume)
 
     def at_demo_scale(self) -> Self:
         return replace(super().at_demo_scale(), lr=2e-4, head_lr=3e-3)

@@ -26,6 +26,7 @@ from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import Annotation, read_annotations, read_questions
 from vlfast.pretrain.settings import CC, LEAST_CONSENSUS, TABLE, VQA
 from vlfast.vision.flags import RegionFlags
+from vlfast.vision.regions import open_regions
 
 LABELLED_AT_ONCE = 8192  # questions
 
@@ -146,7 +147,7 @@ def _labels(annotations: list[Annotation], answers: list[str]) -> dict[str, NDAr
 def _open(
     regions: RegionFlags, image_ids: NDArray[np.int64], skip_missing: bool = False
 ) -> RegionSource:
-    source = regions.open(np.unique(image_ids).tolist(), skip_missing=skip_missing)
+    source = open_regions(regions, np.unique(image_ids).tolist(), skip_missing=skip_missing)
     if source is None:
         raise InputError("Pretraining needs the images' regions. Give --features or --images.")
     return source

@@ -11,6 +11,7 @@ from torch import Tensor
 from vlfast.arrays import Indices
 from vlfast.data.reader import Split
 from vlfast.data.sources import VISUAL_GENOME
+from vlfast.engine.experiment import method_name
 from vlfast.engine.task import Splits
 from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.packing import Chunk
@@ -31,7 +32,8 @@ class SentenceBatch:
 
 class SentenceTask(EncoderTask[R]):
     def __init__(self, recipe: R, resume: Path | None = None) -> None:
-        split, val = splits = Splits.open(recipe, recipe.method)
+        self.method = method_name(recipe)
+        split, val = splits = Splits.open(recipe, self.method)
         start = load_resumed(recipe, resume) if resume else self._start(recipe, split)
         self.reader = self._reader(split, start)
         self.val_reader = self._reader(val, start) if val else None
@@ -52,10 +54,10 @@ class SentenceTask(EncoderTask[R]):
         start, meanings = self._with_head(start, recipe, split)
         regions = recipe.max_regions
         published = start.feature_source == VISUAL_GENOME and most_rows(split) == PUBLISHED_ROWS
-        if regions is None and recipe.method == VQA and published:
+        if regions is None and self.method == VQA and published:
             regions = LIMITS[VQA].max_regions
         limits = asdict(Limits(recipe.max_length, regions))
-        return with_inputs(start, recipe, {recipe.method: limits} | meanings)
+        return with_inputs(start, recipe, {self.method: limits} | meanings)
 
     def _with_head(
         self, start: Checkpoint, recipe: R, split: Split

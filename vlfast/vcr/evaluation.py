@@ -1,13 +1,10 @@
 """Scores a split with answer models, rationale models, or both."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, compute_dtype, quantised_format
-from vlfast.engine.settings import Runtime
 from vlfast.errors import InputError
 from vlfast.scores import Array, Measured
 from vlfast.vcr.batches import ItemReader
@@ -15,17 +12,29 @@ from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint
 from vlfast.vcr.provenance import require_match
 from vlfast.vcr.results import QuestionScores
 from vlfast.vcr.scoring import score_items
-from vlfast.vcr.settings import ACCURACIES, Subtask
+from vlfast.vcr.settings import ACCURACIES, Subtask, VcrScoring
 
 
-def checkpoints_with_tasks(
-    paths: Sequence[Path],
-    subtask: Subtask | None = None,
-    new_tags: bool | None = None,
-    recipe: str | None = None,
-) -> list[tuple[Subtask, Checkpoint]]:
+def evaluate(split: Split, settings: VcrScoring) -> list[QuestionScores]:
+    if settings.max_regions is not None:
+        raise InputError("VCR's models read the objects that are tagged. Drop --max-regions.")
+    checkpoints = _with_tasks(settings)
+    for _, checkpoint in checkpoints:
+        require_match(checkpoint, split)
+    device, each = choose_device(settings.device), []
+    types = compute_dtype(settings.precision, device), quantised_format(settings.precision, device)
+    for task, checkpoint in checkpoints:
+        model = checkpoint.model().compute_in(*types)
+        reader = ItemReader(split, task, checkpoint.description)  # one pass: nothing stays resident
+        logits = score_items(model.eval().to(device), reader, settings)
+        each.append(QuestionScores.of(logits, reader))
+    return each
+
+
+def _with_tasks(settings: VcrScoring) -> list[tuple[Subtask, Checkpoint]]:
     """Ours know their task. Released files take `subtask`, or the tasks left, the answer first."""
-    checkpoints = [load_checkpoint(path, recipe) for path in paths]
+    subtask, new_tags = settings.subtask, settings.new_tags
+    checkpoints = [load_checkpoint(path, settings.recipe) for path in settings.checkpoint]
     known = [checkpoint.description.task for checkpoint in checkpoints]
     left = (task for task in ACCURACIES if task not in known)
     chosen = []
@@ -52,21 +61,6 @@ def checkpoints_with_tasks(
             )
         chosen.append((task, checkpoint))
     return chosen
-
-
-def score_split(
-    checkpoints: Sequence[tuple[Subtask, Checkpoint]], split: Split, runtime: Runtime
-) -> list[QuestionScores]:
-    for _, checkpoint in checkpoints:
-        require_match(checkpoint, split)
-    device, each = choose_device(runtime.device), []
-    types = compute_dtype(runtime.precision, device), quantised_format(runtime.precision, device)
-    for task, checkpoint in checkpoints:
-        model = checkpoint.model().compute_in(*types)
-        reader = ItemReader(split, task, checkpoint.description)  # one pass: nothing stays resident
-        logits = score_items(model.eval().to(device), reader, runtime)
-        each.append(QuestionScores.of(logits, reader))
-    return each
 
 
 def validation(logits: Array, reader: ItemReader) -> Measured:

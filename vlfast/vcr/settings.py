@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vlfast.engine.settings import Training, require_range
 from vlfast.errors import InputError
+from vlfast.models.settings import Scoring
 from vlfast.vcr.cnn.config import CnnConfig, TrunkNorm
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from vlfast.vcr.task import VcrTask
 
 METHOD = "vcr"  # as manifests and checkpoints name it
 
@@ -75,6 +74,7 @@ class VcrRecipe(Training):
     """Whether embeddings and features stay in the device's memory, or are read for each batch.
     auto keeps them if they fit. The results are the same."""
 
+    method = METHOD
     may_change = (*Training.may_change, "resident")
 
     def __post_init__(self) -> None:
@@ -109,15 +109,6 @@ class VcrRecipe(Training):
 
         return cross_entropy(logits, labels, reduction="none")
 
-    def task(self, resume: Path | None) -> "VcrTask":
-        if self.cnn or (self.class_predictor and self.head == "r2c"):
-            from vlfast.vcr.cnn.task import CnnTask
-
-            return CnnTask(self, resume)
-        from vlfast.vcr.task import VcrTask
-
-        return VcrTask(self, resume)
-
     def inherited(self, task: Any) -> dict[str, Any]:
         model = task.description.model
         return {name: getattr(model, name) for name in SIZES if getattr(self, name) is None}
@@ -134,13 +125,11 @@ class VcrRecipe(Training):
             small, epochs=2, batch_size=16, dropout=0.0, object_dropout=0.0, layer4_rate=share
         )
 
-    def with_demo(self, folder: Path) -> Self:
-        if self.resnet:
-            from vlfast.vcr.cnn import demo
 
-            data, resnet = demo.write_demo(folder, self.resnet)
-            weights = self.resnet_weights or (str(resnet) if self.cnn else None)
-            return replace(self, data=data, resnet_weights=weights)
-        from vlfast.vcr.demo import write_demo
-
-        return replace(self, data=write_demo(folder))
+@dataclass(frozen=True, kw_only=True)
+class VcrScoring(Scoring):
+    subtask: Subtask | None = None
+    """What released VCR files were trained on. By default, the answer and then the rationale."""
+    new_tags: bool | None = None
+    """Whether released VCR files were trained with new tags. By default TAB-VCR was, and R2C was
+    not."""

@@ -8,6 +8,7 @@ repeats the two rounds, so that its answers must agree.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,6 +27,7 @@ from vlfast.models.demo import (
     feature_line,
     write_untrained,
 )
+from vlfast.visdial.settings import VisDialRecipe
 from vlfast.visdial.sharding import shard_visdial
 
 DIALOGS = {"train": 1000, "val": 100}
@@ -33,15 +35,16 @@ HEDGES, HEDGED_RELEVANCE = ["maybe", "perhaps", "likely", "ok", "then"], 0.2
 REPEATS = 4  # of the two rounds, in a long dialog
 
 
-def write_demo(folder: Path, seed: int, long: bool = False) -> tuple[Path, Path]:
-    """Returns the folder of the world's shards, and a tiny checkpoint of random weights."""
-    data, tokenizer = folder / "data", demo_tokenizer()
+def with_demo(recipe: VisDialRecipe, folder: Path) -> VisDialRecipe:
+    """On the world's shards and, without --init, a tiny checkpoint of random weights."""
+    data, tokenizer, long = folder / "data", demo_tokenizer(), recipe.inconsistency is not None
     for split in DIALOGS:
         if not Split.exists(data, split):
             with TemporaryDirectory() as scratch:
                 dialogs, dense, features = write_world(Path(scratch), split, long)
                 shard_visdial(dialogs, data, split, tokenizer, dense, [features], FEATURE_SOURCE)
-    return data, write_untrained(folder, seed)
+    untrained = write_untrained(folder, recipe.seed)
+    return replace(recipe, data=data, init=recipe.init or untrained)
 
 
 def write_world(folder: Path, split: str, long: bool = False) -> tuple[Path, Path, Path]:

@@ -36,7 +36,7 @@ from vlfast.visdial.submission import ranks_bytes, read_ranks
 
 SMALL_MEMBERS = "relevance", "json", "tokens", "offsets"
 IDS = "image_id", "dialog_number", "round_id"  # the second only where dialogs share an image
-RANKS, SWEEP = "ranks.json", "sweep.json"
+RANKS = "ranks.json"
 # Finer at the ends: a small share of a confident model already reorders a diffuse one's options.
 SWEEP_WEIGHTS = (0.0, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10)), 0.95, 0.98, 0.99, 1.0)
 

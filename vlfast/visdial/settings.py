@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from vlfast.engine.settings import require_range
 from vlfast.errors import InputError
-from vlfast.models.settings import EncoderRecipe
+from vlfast.models.settings import EncoderRecipe, Scoring
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from vlfast.visdial.losses import Rounds
-    from vlfast.visdial.task import VisDialTask
 
 METHOD = "visdial"  # as manifests name it
 PAPER_REGIONS = 37
@@ -101,6 +99,8 @@ class VisDialRecipe(EncoderRecipe):
     val_dialogs: int | None = None
     """Validates on this many dialogs from the start of the split. None is all of them."""
 
+    method = METHOD
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 0, math.inf, "history_rounds", "image_lr", "inconsistency_weight")
@@ -131,11 +131,6 @@ class VisDialRecipe(EncoderRecipe):
 
         return super().merit(metrics) * (-1 if self.select in LOWER_IS_BETTER else 1)
 
-    def task(self, resume: Path | None) -> "VisDialTask":
-        from vlfast.visdial.task import VisDialTask
-
-        return VisDialTask(self, resume)
-
     def at_demo_scale(self) -> Self:
         steps, batch_size, lr = {
             "nsp": (600, 32, 1e-3),
@@ -159,13 +154,13 @@ class VisDialRecipe(EncoderRecipe):
             dropout=0.0,
         )
 
-    def with_demo(self, folder: Path) -> Self:
-        from vlfast.visdial.demo import write_demo
-
-        data, untrained = write_demo(folder, self.seed, long=self.inconsistency is not None)
-        return replace(self, data=data, init=self.init or untrained)
-
     def earlier_stage(self) -> str | None:
         if self.objective != "dense":
             return None
         return "visdial_fast" if self.attention == "shared" else "visdial_base"
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisDialScoring(Scoring):
+    long_dialogs: LongDialogs = "truncate"
+    """discard leaves out long dialogs as the released code does; EvalAI needs them all."""

@@ -24,6 +24,7 @@ from vlfast.visdial.dense import join_dense, read_dense
 from vlfast.visdial.options import build_options
 from vlfast.visdial.settings import METHOD
 from vlfast.vision.flags import RegionFlags
+from vlfast.vision.regions import open_regions
 
 CHUNK = 16384  # rounds whose options are measured at a time
 # The text of a dialog's options is over half of its sample, and only reports read it. Dense dialogs
@@ -54,7 +55,7 @@ def shard_visdial(
         image_ids = given.image_ids.tolist()
         if given.numbers is not None:
             say(f"{dialogs} has {len(image_ids):,} dialogs about {len(set(image_ids)):,} images.")
-        source = region_flags.open(image_ids)
+        source = open_regions(region_flags, image_ids)
         relevance: dict[int, NDArray[np.float32]] = {}  # by dialog
         dense_positions = np.empty(0, np.int64)
         if dense_rounds:

@@ -1,16 +1,11 @@
 """The sharding commands' flags for regions, which come from feature files or from images."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vlfast.data.sources import BOXES, DEFAULT_DETECTOR
 from vlfast.engine.settings import Precision
 from vlfast.errors import InputError, flag
-
-if TYPE_CHECKING:
-    from vlfast.data.features.stored import RegionSource
 
 
 @dataclass(frozen=True)
@@ -47,15 +42,3 @@ class RegionFlags:
             raise InputError("--boxes must be at least 1.")
         if self.shortest_edge is not None and self.shortest_edge < 32:
             raise InputError("--shortest-edge must be at least 32.")
-
-    def open(self, image_ids: Sequence[int], skip_missing: bool = False) -> "RegionSource | None":
-        """None if no flag names any regions. `skip_missing` leaves out images that have none."""
-        if self.images:
-            from vlfast.vision.extraction import ExtractedFeatures
-
-            return ExtractedFeatures(self, image_ids, skip_missing)
-        if self.features:
-            from vlfast.data.features.stored import ImageFeatures
-
-            return ImageFeatures(self.features, image_ids, self.feature_source, skip_missing)
-        return None

@@ -10,6 +10,7 @@ from support.helpers import SPECIALS, TOKENIZER, WORDS, recipe, write_split
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
 from vlfast.evaluate import Evaluation, run
+from vlfast.methods import make_task
 from vlfast.models.checkpoint import load_checkpoint
 from vlfast.vcr.bert.embedding import embedding_source
 from vlfast.visdial.sharding import shard_visdial
@@ -83,8 +84,8 @@ def test_cased_shards_do_not_suit_an_uncased_model(tmp_path, tiny, cased):
     with pytest.raises(InputError, match=message):
         run(Evaluation(checkpoint=(tiny,), data=data, split="train", out=tmp_path / "out"))
     with pytest.raises(InputError, match=f"{message}.*--adapt"):
-        recipe("visdial_base", data, tiny).task(None)
-    task = recipe("visdial_base", data, tiny, adapt=True).task(None)
+        make_task(recipe("visdial_base", data, tiny))
+    task = make_task(recipe("visdial_base", data, tiny, adapt=True))
     assert task.reader.tokenizer.rules == cased.rules
     words = "encoder.text_embedding.words"
     assert task.model.get_parameter(words).equal(load_checkpoint(tiny).weights[words])

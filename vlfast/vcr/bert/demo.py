@@ -4,6 +4,7 @@ Every response is right for one animal and wrong for the others, so the response
 more than guessing does: 0.25 on each task.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from vlfast.data.text.tokenizer_files import BERT_SPECIALS
 from vlfast.models.config import EncoderConfig
 from vlfast.models.demo import write_random
 from vlfast.vcr.annotations import CHOICES, Question, Sentence
+from vlfast.vcr.bert.settings import BertRecipe
 from vlfast.vcr.prepare.samples import write_vcr_split
 
 ANIMALS = [  # one for each choice
@@ -29,8 +31,8 @@ WIDTH = 64
 DEVIATION = 0.15  # with less, so narrow a model is slow to start relating the two sentences
 
 
-def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
-    """Returns the folder of the world's text-only shards, and a checkpoint of random weights."""
+def with_demo(recipe: BertRecipe, folder: Path) -> BertRecipe:
+    """On the world's text-only shards and, without --init, a checkpoint of random weights."""
     words = " ".join([QUESTION, ANSWER, RATIONALE]).replace("{}", "").split()
     vocabulary = [*BERT_SPECIALS.values(), *words, *(word for facts in ANIMALS for word in facts)]
     tokenizer = Tokenizer.from_vocabulary({word: i for i, word in enumerate(vocabulary)}, "demo")
@@ -49,7 +51,8 @@ def write_demo(folder: Path, seed: int) -> tuple[Path, Path]:
         intermediate_size=WIDTH,
         two_stream=False,
     )
-    return data, write_random(folder, config, tokenizer, seed, DEVIATION)
+    untrained = write_random(folder, config, tokenizer, recipe.seed, DEVIATION)
+    return replace(recipe, data=data, init=recipe.init or untrained)
 
 
 def _question(rng: np.random.Generator, name: str) -> Question:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from vlfast.engine.schedule import Schedule
@@ -12,7 +11,6 @@ from vlfast.models.settings import EncoderRecipe
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from vlfast.vcr.bert.task import BertTask
 
 SHORT_WARMUP = 0.2  # about the published run's share: 10,000 of 53,230 updates
 
@@ -34,6 +32,7 @@ class BertRecipe(EncoderRecipe):
     val_questions: int | None = None
     """Validates on this many questions from the start of the split. None is all of them."""
 
+    method = "vcr_bert"
     hooks = ("loss",)  # sharding, which is all that reads the result, runs no user's code
 
     def __post_init__(self) -> None:
@@ -47,22 +46,11 @@ class BertRecipe(EncoderRecipe):
 
         return cross_entropy(logits, labels, reduction="none")
 
-    def task(self, resume: Path | None) -> "BertTask":
-        from vlfast.vcr.bert.task import BertTask
-
-        return BertTask(self, resume)
-
     def at_demo_scale(self) -> Self:
         steps = 600
         return replace(
             self, steps=steps, epochs=None, validate_every=steps, lr=1e-3, warmup=0.1, dropout=0.0
         )
-
-    def with_demo(self, folder: Path) -> Self:
-        from vlfast.vcr.bert.demo import write_demo
-
-        data, untrained = write_demo(folder, self.seed)
-        return replace(self, data=data, init=self.init or untrained)
 
     def schedule_for(self, length: int) -> Schedule:
         schedule = super().schedule_for(length)

@@ -4,17 +4,43 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vlfast.analysis import published
-from vlfast.analysis.blocks import METRICS, Choice, Question, Row, Section, Table, figure
-from vlfast.analysis.subjects import Subject, label
 from vlfast.errors import InputError
 from vlfast.scores import EXAMPLES, ensemble, softmax
+from vlfast.sections import (
+    METRICS,
+    Choice,
+    MethodReport,
+    Question,
+    Row,
+    Section,
+    Subject,
+    Table,
+    figure,
+    label,
+)
+from vlfast.vcr import published
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.breakdowns import LEAST_QUESTIONS
 from vlfast.vcr.results import QuestionScores
 from vlfast.vcr.settings import ACCURACIES
 
 Models = Sequence[tuple[Subject, QuestionScores]]
+
+
+def report() -> MethodReport:
+    return MethodReport(
+        title="VCR",
+        source=published.SOURCE,
+        units="Questions",
+        resampled="images",
+        metrics=published.METRICS,
+        main=published.MAIN,
+        others=published.OTHERS,
+        size=len,
+        on_published_split=published.on_published_split,
+        analyses=analyses,
+        combined=both_tasks,
+    )
 
 
 def both_tasks(subjects: Sequence[Subject], number: int) -> list[Subject]:
@@ -27,7 +53,7 @@ def both_tasks(subjects: Sequence[Subject], number: int) -> list[Subject]:
     except InputError:  # they were validated on different questions
         return []
     name = " + ".join(name for name, _ in lone)
-    return [Subject(label(name, number), both.metrics(), replace(both, source=name))]
+    return [Subject(label(name, number), both.metrics(), replace(both, source=name), both.method)]
 
 
 def analyses(models: Models) -> Iterator[Section]:

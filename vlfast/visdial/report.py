@@ -5,23 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from vlfast.analysis.blocks import (
+from vlfast.metrics import option_ranks
+from vlfast.scores import EXAMPLES, Array, sample
+from vlfast.sections import (
     Cell,
     Chart,
     Charts,
+    Columns,
     Label,
+    MethodReport,
     Row,
     Section,
     Series,
+    Subject,
     Table,
     figure,
     heading,
     scale,
 )
-from vlfast.analysis.published import RANK_BY_RELEVANCE, VISDIAL, on_published_split
-from vlfast.analysis.subjects import Columns, Subject
-from vlfast.metrics import option_ranks
-from vlfast.scores import EXAMPLES, Array, sample
+from vlfast.visdial import published
 from vlfast.visdial.results import IDS, RoundScores, sweep
 
 BUCKETS = "0 to 0.2", "to 0.4", "to 0.6", "to 0.8", "to 1"
@@ -29,6 +31,21 @@ TOP_ANSWERS, LEAST_OCCURRENCES = 50, 10
 MARKED_WEIGHTS = 0.1, 0.5, 0.9
 
 Models = Sequence[tuple[Subject, RoundScores]]
+
+
+def report() -> MethodReport:
+    return MethodReport(
+        title="VisDial",
+        source=published.SOURCE,
+        units="Dialogs",
+        resampled="dialogs",
+        metrics=published.METRICS,
+        main=published.MAIN,
+        others=published.OTHERS,
+        size=lambda scores: len(np.unique(scores.arrays["image_id"])),
+        on_published_split=published.on_published_split,
+        analyses=analyses,
+    )
 
 
 def analyses(models: Models) -> Iterator[Section]:
@@ -60,7 +77,7 @@ def _by_round(models: Models) -> Section:
     ticks = [str(number) for number in numbers]
     values = [(subject.label, scores.values()) for subject, scores in models]
     charts, rows = [], list[Row]()
-    for name in VISDIAL.metrics:
+    for name in published.METRICS:
         means = [
             (label, scale(name) * _means(places, own[name], len(ticks)))
             for label, own in values
@@ -95,7 +112,7 @@ def _by_relevance(models: Models) -> Iterator[Charts | Table]:
     yield Charts("", charts, f"Of {len(items):,} dense rounds. A bucket includes its upper edge.")
     sizes = [f"{count:,}" for count in np.bincount(buckets, minlength=len(BUCKETS))]
     rows: list[Row] = [[label, *map(figure, own)] for label, own in means]
-    known = RANK_BY_RELEVANCE if on_published_split(models[0][1]) else {}
+    known = published.RANK_BY_RELEVANCE if published.on_published_split(models[0][1]) else {}
     yield Table(
         "Mean rank by the true answer's relevance",
         ["Model", *BUCKETS],
@@ -163,7 +180,7 @@ def _curve(label: Label, columns: Columns) -> tuple[Series, Table]:
     weights = columns["weight"]
     notes = [f"{weight:g}" if weight in MARKED_WEIGHTS else "" for weight in weights.tolist()]
     line = Series(label, 100 * columns["mrr"], 100 * columns["ndcg"], "dots", notes)
-    names = [name for name in VISDIAL.metrics if name in columns]
+    names = [name for name in published.METRICS if name in columns]
     rows = [
         [f"{weight:g}", *(figure(columns[name][row], scale(name)) for name in names)]
         for row, weight in enumerate(weights)

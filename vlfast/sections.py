@@ -1,12 +1,16 @@
-"""What the page is made of. Every string is plain text, which the template escapes."""
+"""What the report's page is about, and made of. Strings are plain text, which the page escapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
+from vlfast.scores import Array, Scores
+
 GREY = "#6b7280"
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#b5519c", "#c99700", "#4aa8e0", "#5b3fa8", "#8c564b"
+LINES = "solid", "dashed", "dotted"
 METRICS = {
     **{"ndcg": "NDCG", "mrr": "MRR", "r1": "R@1", "r5": "R@5", "r10": "R@10"},
     **{"mean_rank": "Mean rank", "q_a": "Q→A", "qa_r": "QA→R", "q_ar": "Q→AR"},
@@ -28,6 +32,8 @@ class Cell(NamedTuple):
 
 
 Row = Sequence[str | Cell | Label]
+Rows = dict[str, tuple[float, ...]]  # published figures, by model
+Columns = dict[str, Array]  # a log's values by name, with NaN where a line lacks one
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,44 @@ class Section:
     title: str
     blocks: Sequence[Table | Charts | Question] = field(default_factory=list)
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: Label
+    metrics: dict[str, float]
+    scores: Scores | None
+    method: str = ""  # whose table shows it
+    remark: str = ""  # why it has no scores
+    settings: dict[str, Any] = field(default_factory=dict)
+    log: Columns = field(default_factory=dict)
+    validation: Columns = field(default_factory=dict)
+    sweep: Columns = field(default_factory=dict)
+
+
+def label(name: str, number: int) -> Label:
+    turn, colour = divmod(number, len(COLOURS))
+    return Label(name, COLOURS[colour], LINES[turn % len(LINES)])
+
+
+@dataclass(frozen=True)
+class MethodReport:
+    """A method's part of the page."""
+
+    title: str
+    source: str  # of the published figures
+    units: str  # what the table counts
+    resampled: str  # what the bootstrap draws
+    metrics: tuple[str, ...]
+    main: Rows
+    others: Rows
+    size: Callable[[Any], int]  # of its scores, in `units`
+    # Whether its scores are of the whole val split that the published figures are for.
+    on_published_split: Callable[[Any], bool]
+    # Of subjects, each with its scores of the items that all have.
+    analyses: Callable[[Any], Iterator[Section]]
+    # Further rows that the subjects make together, given the number of the next label.
+    combined: Callable[[Sequence[Subject], int], list[Subject]] = lambda *_: []
 
 
 def scale(metric: str) -> int:

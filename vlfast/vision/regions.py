@@ -1,0 +1,19 @@
+"""Opens the regions that a sharding command's flags name."""
+
+from collections.abc import Sequence
+
+from vlfast.data.features.stored import ImageFeatures, RegionSource
+from vlfast.vision.flags import RegionFlags
+
+
+def open_regions(
+    flags: RegionFlags, image_ids: Sequence[int], skip_missing: bool = False
+) -> RegionSource | None:
+    """None if no flag names any regions. `skip_missing` leaves out images that have none."""
+    if flags.images:
+        from vlfast.vision.extraction import ExtractedFeatures
+
+        return ExtractedFeatures(flags, image_ids, skip_missing)
+    if flags.features:
+        return ImageFeatures(flags.features, image_ids, flags.feature_source, skip_missing)
+    return None
