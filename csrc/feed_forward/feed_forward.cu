@@ -4,8 +4,6 @@
 //
 // q is Abramowitz and Stegun's 7.1.25, which is within 1.3e-5 and shares its exponential with φ.
 // Only these two kernels read the slopes, so each thread's lie in the order of its registers.
-#include <cuda_fp16.h>
-
 #include "common/bf16.cuh"
 #include "common/e4m3.cuh"
 #include "feed_forward/feed_forward.cuh"
@@ -15,7 +13,7 @@
 namespace vlfast::feed_forward {
 namespace {
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef VLFAST_HOPPER
 
 constexpr int kFragments = kTile / 8;
 constexpr int kEights = 2 * 64 / 8;  // of a thread's sums; eight of them span two fragments
@@ -32,15 +30,6 @@ struct Gelu {
     slope = h < 0 ? below : 1 - below;
   }
 };
-
-__device__ __forceinline__ uint32_t pack_half(float first, float second) {
-  const __half2_raw pair = __floats2half2_rn(first, second);
-  return pair.x | static_cast<uint32_t>(pair.y) << 16;
-}
-
-__device__ __forceinline__ float2 unpack_half(uint32_t pair) {
-  return __half22float2(reinterpret_cast<const __half2&>(pair));
-}
 
 __device__ __forceinline__ int64_t slopes_at(const Place& place, int eight) {
   return (int64_t{place.tile} * kEights + eight) * kGroupThreads + place.warp * kWarpSize +
@@ -98,7 +87,7 @@ struct Forward {
   const uint32_t* bias;
   uint4* slopes;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef VLFAST_HOPPER
   __device__ __forceinline__ Biases fetch(const Place& place) const { return {bias, place}; }
 
   __device__ __forceinline__ void finish(const float (&sums)[2][64], const Biases& biases,
@@ -127,7 +116,7 @@ struct ForwardE4m3 {
   const uint32_t* bias;
   const float* scale;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef VLFAST_HOPPER
   __device__ __forceinline__ Biases fetch(const Place& place) const { return {bias, place}; }
 
   __device__ __forceinline__ void finish(const float (&sums)[2][64], const Biases& biases,
@@ -158,7 +147,7 @@ struct Backward {
   float* partials;
   int inner;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef VLFAST_HOPPER
   struct Slopes {
     uint4 eights[kEights];
   };
@@ -200,11 +189,8 @@ struct Backward {
 
 }  // namespace
 
-bool available() {
-  cudaFuncAttributes built;
-  check(cudaFuncGetAttributes(&built, &product_kernel<Backward>), "feed_forward");
-  return built.maxThreadsPerBlock == kThreads;  // the stand-in for other targets has no bounds
-}
+// The stand-in for other targets has no launch bounds.
+bool available() { return has_bounds(&product_kernel<Backward>, kThreads); }
 
 void forward(Address x, Address weight, Address bias, Address out, Address slopes, int64_t rows,
              int inner, int width, Stream stream) {

@@ -1,15 +1,24 @@
 // The instructions that only sm_90a has: the tensor copy engine (TMA), its barriers, and wgmma.
+// Keeping them here lets a host compiler read the other files, given a replacement for this one.
+//
 // Shared memory is addressed by `shared_address`. Fragments are laid out as in common/ptx.cuh.
 #pragma once
 
 #include <cuda.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
 
 #include "common/launch.cuh"
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define VLFAST_HOPPER
+#endif
+
 namespace vlfast::hopper {
+
+constexpr int kCluster = 2;  // blocks
 
 // A matrix as the copy engine reads and writes it: in boxes of 128 bytes by `box_rows`. In shared
 // memory, the 16-byte piece p of a box's row r lies at piece p ^ (r % 8). Whatever is outside the
@@ -45,7 +54,15 @@ inline TensorMap tensor_map(Address matrix, int64_t rows, int64_t row_bytes, uin
   return map;
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// Whether the current device's version of a kernel was compiled with these launch bounds.
+template <class Kernel>
+bool has_bounds(Kernel* kernel, unsigned threads) {
+  cudaFuncAttributes built;
+  check(cudaFuncGetAttributes(&built, kernel), "finding a kernel");
+  return built.maxThreadsPerBlock == static_cast<int>(threads);
+}
+
+#ifdef VLFAST_HOPPER
 
 // A barrier's phase ends when `arrivals` threads have arrived and all expected bytes have landed.
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
@@ -150,13 +167,6 @@ __device__ __forceinline__ void store_two_bytes(uint32_t target, uint16_t bytes)
   asm volatile("st.shared.b16 [%0], %1;" ::"r"(target), "h"(bytes) : "memory");
 }
 
-// An operand of wgmma that starts at `address`, within boxes that are `box_stride` bytes apart.
-__device__ __forceinline__ uint64_t operand(uint32_t address, uint32_t box_stride = 16) {
-  constexpr uint64_t kEightRows = 8 * kBoxBytes, kSwizzled = 1;
-  return (address & 0x3ffff) >> 4 | uint64_t{box_stride >> 4} << 16 | kEightRows >> 4 << 32 |
-         kSwizzled << 62;
-}
-
 __device__ __forceinline__ void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -205,6 +215,15 @@ __device__ __forceinline__ void multiply(float (&c)[64], uint64_t a, uint64_t b,
 #undef VLFAST_4
 #undef VLFAST_16
 #undef VLFAST_WGMMA
+
+__device__ __forceinline__ uint32_t pack_half(float first, float second) {
+  const __half2_raw pair = __floats2half2_rn(first, second);
+  return pair.x | static_cast<uint32_t>(pair.y) << 16;
+}
+
+__device__ __forceinline__ float2 unpack_half(uint32_t pair) {
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
 
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float y;

@@ -17,7 +17,6 @@ namespace vlfast::feed_forward {
 using namespace hopper;
 
 constexpr int kTile = 128;
-constexpr int kCluster = 2;
 constexpr int kStages = 6;
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;
@@ -51,7 +50,14 @@ struct Place {
   }
 };
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef VLFAST_HOPPER
+
+// An operand of wgmma that starts at `address`, within boxes that are `box_stride` bytes apart.
+__device__ __forceinline__ uint64_t operand(uint32_t address, uint32_t box_stride = 16) {
+  constexpr uint64_t kEightRows = 8 * kBoxBytes, kSwizzled = 1;
+  return (address & 0x3ffff) >> 4 | uint64_t{box_stride >> 4} << 16 | kEightRows >> 4 << 32 |
+         kSwizzled << 62;
+}
 
 struct Ring {
   uint32_t base;

@@ -25,7 +25,8 @@ COMPILER = ["g++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-al
 
 def flags(source):
     if source.suffix == ".cu":
-        return ["-O1", "-fsanitize=alignment,bounds", "-x", "c++"]
+        hopper = ["-DSHARED_KIB=227"] if source.parent.name == "feed_forward" else []
+        return ["-O1", "-fsanitize=alignment,bounds", "-x", "c++", *hopper]
     return ["-O3"] if source.parent == HERE else ["-O0", "-DVLFAST_WITH_CUDA"]
 
 
@@ -67,14 +68,12 @@ def build(sources):
 
 @cache
 def extension():
-    """Without feed_forward, whose blocks run together and use Hopper's own instructions."""
-    sources = [*CSRC.rglob("*.cu"), *CSRC.rglob("*_cuda.cpp")]
-    return build(sorted(path for path in sources if path.parent.name != "feed_forward"))
+    return build(sorted([*CSRC.rglob("*.cu"), *CSRC.rglob("*_cuda.cpp"), HERE / "hopper.cpp"]))
 
 
 def install(monkeypatch):
     """Makes vlfast's ops treat CPU tensors as if they were on a GPU."""
-    from vlfast.ops import dispatch, linear
+    from vlfast.ops import dispatch, feed_forward, linear
 
     module = extension()
 
@@ -82,8 +81,8 @@ def install(monkeypatch):
         getattr(module, kernel)(*arguments, 0)
 
     monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(dispatch, "_device_obstacle", lambda device: None)
+    monkeypatch.setattr(dispatch, "device_obstacle", lambda device: None)
     monkeypatch.setattr(dispatch, "_enqueue", enqueue)
-    monkeypatch.setattr(
-        linear, "add_product", lambda total, a, b: total.addmm_(a.float(), b.float())
-    )
+    monkeypatch.setattr(feed_forward, "has_kernels", lambda device: True)
+    for op in feed_forward, linear:
+        monkeypatch.setattr(op, "add_product", lambda sums, a, b: sums.addmm_(a.float(), b.float()))

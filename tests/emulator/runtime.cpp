@@ -25,7 +25,7 @@ namespace {
 constexpr std::size_t kStackBytes = 128 * 1024;
 constexpr unsigned char kPoison = 0xff;  // a NaN in bf16 and in float32
 
-enum class State { kReady, kAtWarp, kAtBlock, kDone };
+enum class State { kReady, kAtWarp, kAtBlock, kWaiting, kDone };
 
 struct Copy {
   void* target;
@@ -41,6 +41,7 @@ struct Thread {
   dim3 index;
   WarpOperation operation;
   void* operands;
+  const std::function<bool()>* ready;
   std::vector<Copy> copies;
 };
 
@@ -49,7 +50,7 @@ Thread* current;
 jmp_buf scheduler;
 const std::function<void()>* body;
 const char* failure;
-alignas(128) unsigned char shared[128 * 1024];
+alignas(128) unsigned char shared[256 * 1024];
 std::size_t shared_size;
 
 void pause(State state) {
@@ -91,16 +92,18 @@ void resume(Thread& thread) {
   if (failure) report(failure);
 }
 
-// Runs until every lane has ended or reached the block's barrier.
+// Runs until every lane has ended, or waits for another warp.
 void run_warp(Thread* lanes, int count, bool reverse) {
   while (true) {
     int waiting = 0;
+    bool held = false;
     for (int i = 0; i < count; ++i) {
       Thread& thread = lanes[reverse ? count - 1 - i : i];
       if (thread.state == State::kReady) resume(thread);
       waiting += thread.state == State::kAtWarp;
+      held |= thread.state == State::kWaiting;
     }
-    if (!waiting) return;
+    if (!waiting || held) return;
     void* operands[32];
     for (int i = 0; i < count; ++i) {
       if (waiting < 32 || lanes[i].operation != lanes[0].operation) {
@@ -111,6 +114,18 @@ void run_warp(Thread* lanes, int count, bool reverse) {
     }
     lanes[0].operation(operands);
   }
+}
+
+// Readies the threads whose `wait_until` is over, and says whether there were any.
+bool wake(int count) {
+  bool woken = false, held = false;
+  for (Thread* thread = threads; thread < threads + count; ++thread) {
+    if (thread->state != State::kWaiting) continue;
+    held = true;
+    if ((*thread->ready)()) thread->state = State::kReady, woken = true;
+  }
+  if (held && !woken) report("the warps wait for each other");
+  return woken;
 }
 
 void run_block(int count, bool reverse) {
@@ -130,6 +145,7 @@ void run_block(int count, bool reverse) {
       const int first = 32 * (reverse ? warps - 1 - i : i);
       run_warp(threads + first, std::min(32, count - first), reverse);
     }
+    if (wake(count)) continue;
     waiting = 0;
     for (int i = 0; i < count; ++i) {
       if (threads[i].state != State::kAtBlock) continue;
@@ -170,6 +186,11 @@ void fail(const char* reason) {
 int lane() { return (current - threads) % 32; }
 
 void sync_block() { pause(State::kAtBlock); }
+
+void wait_until(const std::function<bool()>& ready) {
+  current->ready = &ready;
+  if (!ready()) pause(State::kWaiting);
+}
 
 void sync_warp(WarpOperation operation, void* operands) {
   current->operation = operation;

@@ -82,13 +82,13 @@ def test_a_build_that_does_not_suit_is_probed_once_and_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(dispatch, "_enqueue", enqueue := Mock(side_effect=RuntimeError(reason)))
     monkeypatch.setattr(dispatch, "say_once", (said := []).append)
-    dispatch._device_obstacle.cache_clear()
+    dispatch.device_obstacle.cache_clear()
     try:
         assert not any(dispatch.use_kernel(op, torch.ones(1)) for op in ("adam", "attention"))
         with dispatch.kernels("fused"), pytest.raises(InputError, match="no kernel image"):
             dispatch.use_kernel("adam", torch.ones(1))
     finally:
-        dispatch._device_obstacle.cache_clear()
+        dispatch.device_obstacle.cache_clear()
     assert enqueue.call_count == 1 and reason in said[0]
 
 

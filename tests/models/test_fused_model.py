@@ -85,10 +85,12 @@ def test_replays_draw_new_dropout_masks_and_follow_the_schedule(fused):
     assert losses[1] == losses[3]
 
     weight = trainer.optimizer.weights()["match_head.weight"]
-    for step, moves in (200_000, False), (10_000, True):
+    moves = []
+    for step in 200_000, 10_000:  # whose rates differ 380,000 times
         before = weight.clone()
         trainer.apply(replace(batch, step=step))
-        assert torch.equal(weight, before) != moves
+        moves.append((weight - before).norm())
+    assert moves[0] < moves[1] / 1000
 
 
 def test_a_gradient_is_reported_once_and_whole(fused):

@@ -13,7 +13,7 @@ def said(monkeypatch):
     """Pretends that tensors are on a capable GPU where "proven" has passed; collects notices."""
     notices = []
     monkeypatch.setattr(dispatch, "on_gpu", lambda tensor: True)
-    monkeypatch.setattr(dispatch, "_device_obstacle", lambda tensor: None)
+    monkeypatch.setattr(dispatch, "device_obstacle", lambda tensor: None)
     monkeypatch.setattr(dispatch, "PASSED_ON_GPU", frozenset({"proven"}))
     monkeypatch.setattr(dispatch, "say_once", notices.append)
     return notices
@@ -56,7 +56,7 @@ def test_fused_runs_any_kernel_and_never_falls_back(said, monkeypatch):
         assert use_kernel("new", TENSOR)
         with pytest.raises(InputError, match="too wide"):
             use_kernel("new", TENSOR, "too wide")
-        monkeypatch.setattr(dispatch, "_device_obstacle", lambda tensor: "too old")
+        monkeypatch.setattr(dispatch, "device_obstacle", lambda tensor: "too old")
         with pytest.raises(InputError, match="too old"):
             use_kernel("new", TENSOR)
 

@@ -6,27 +6,24 @@ from torch.nn import functional
 
 from vlfast.ops import feed_forward as op
 from vlfast.ops import fp8
-from vlfast.ops.dispatch import kernels
 from vlfast.ops.gradient_sums import summing_into
 from vlfast.ops.quantised import quantise_weight
 
-# Rows, width and inner width. The largest gives each warpgroup several tiles, and some one more.
-SHAPES = [(1, 16, 256), (127, 384, 512), (129, 80, 256), (300, 1024, 768), (9000, 208, 2048)]
+# Rows, width and inner width. None stands for so many rows that each warpgroup has several tiles.
+SHAPES = [(1, 16, 256), (127, 384, 512), (129, 80, 256), (70, 1024, 256), (None, 208, 768)]
 
 
-@pytest.fixture(params=["cuda"])
-def hopper(request):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    device = torch.device(request.param, 0)
-    if torch.cuda.get_device_capability(device) != (9, 0):
+@pytest.fixture
+def hopper(kernel_device):
+    if kernel_device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("these kernels are for compute capability 9.0")
-    assert op.built(device), "build vlfast with the CUDA architecture 90a"
-    with kernels("fused"):
-        yield device
+    device = torch.empty(0, device=kernel_device).device
+    assert op.has_kernels(device), "build vlfast with the CUDA architecture 90a"
+    return device
 
 
-def layer(rows, width, inner):
+def layer(rows, width, inner, device="cpu"):
+    rows = (900 if str(device) == "cpu" else 12_000) if rows is None else rows
     torch.manual_seed(rows)
     expand = 2 * torch.randn(inner, width) / width**0.5
     tensors = torch.randn(rows, width), expand, torch.randn(inner), torch.randn(width, inner) / 16
@@ -53,7 +50,7 @@ def test_the_definition():
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_kernel_rounds_only_its_result(hopper, nan_buffers, shape):
-    x, expand, bias, contract = tensors = layer(*shape)
+    x, expand, bias, contract = tensors = layer(*shape, hopper)
     before = functional.linear(x.double(), expand.double(), bias.double()).requires_grad_()
     exact, grad = functional.gelu(before), torch.randn_like(x)
     (exact_grad,) = torch.autograd.grad(exact, before, grad.double() @ contract.double())
@@ -70,7 +67,7 @@ def test_each_kernel_rounds_only_its_result(hopper, nan_buffers, shape):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_the_fp8_kernel_rounds_only_its_result(hopper, shape):
-    x, expand, bias, _ = layer(*shape)
+    x, expand, bias, _ = layer(*shape, hopper)
     x, (values, scale) = fp8.rounded(x), quantise_weight(expand, fp8.FORMAT)
     exact = functional.gelu(x.double() @ values.double().T * scale + bias)
     product = fp8.Product(values.to(hopper), scale.to(hopper))

@@ -11,6 +11,7 @@ def sized(head_width):
     return replace(
         TINY,
         hidden_size=128,
+        intermediate_size=256,  # which the feed_forward kernel takes
         num_attention_heads=128 // head_width,
         v_hidden_size=128,
         v_num_attention_heads=128 // head_width,

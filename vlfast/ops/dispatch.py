@@ -68,7 +68,7 @@ def use_kernel(op: str, tensor: Tensor, obstacle: str | None = None) -> bool:
     if switched_off(op) or not (gpu or (tensor.is_cpu and op in ON_CPU and tensor.itemsize < 8)):
         return False
     if gpu:
-        obstacle = _device_obstacle(tensor.device) or obstacle
+        obstacle = device_obstacle(tensor.device) or obstacle
     if _mode == "fused":
         if obstacle:
             raise InputError(f"The {op} kernel cannot run: {obstacle}. Use --kernels auto.")
@@ -143,7 +143,7 @@ def _enqueue(kernel: str, device: torch.device, arguments: tuple[Any, ...]) -> N
 
 
 @functools.cache
-def _device_obstacle(device: torch.device) -> str | None:
+def device_obstacle(device: torch.device) -> str | None:
     import torch
 
     if torch.cuda.get_device_capability(device) < (8, 0):

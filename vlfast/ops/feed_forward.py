@@ -73,24 +73,21 @@ def _applies(x: Tensor, expand: Tensor, bias: Tensor, contract: Tensor) -> bool:
     """Where it does not, `linear` has kernels of its own, so nothing is announced."""
     inner, width = expand.shape
     return (
-        x.is_cuda
+        dispatch.on_gpu(x)
         and x.dtype == expand.dtype == bias.dtype == contract.dtype == torch.bfloat16
         and (x.shape[1:], bias.shape, contract.shape) == ((width,), (inner,), (width, inner))
         and inner % (2 * _TILE) == width % 16 == 0
-        and _is_hopper(x.device)
+        and not dispatch.switched_off("feed_forward")
+        and has_kernels(x.device)
         and dispatch.use_kernel("feed_forward", x)
-        and built(x.device)
     )
 
 
 @functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
-
-
-@functools.cache
-def built(device: torch.device) -> bool:
-    """Whether the extension has the kernels for this card, which takes the architecture 90a."""
+def has_kernels(device: torch.device) -> bool:
+    """Whether this is a Hopper card, and the extension was built for its architecture, 90a."""
+    if torch.cuda.get_device_capability(device) != (9, 0) or dispatch.device_obstacle(device):
+        return False
     with torch.cuda.device(device):
         return dispatch.extension.feed_forward_available()
 

@@ -114,6 +114,10 @@ inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote
 
 // Launches, within the limits of the smallest supported card (sm_86)
 
+#ifndef SHARED_KIB
+#define SHARED_KIB 99
+#endif
+
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct CUstream_st*;
@@ -141,7 +145,7 @@ inline cudaError_t cudaDeviceGetAttribute(int* count, cudaDeviceAttr, int) {
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
-  if (bytes > 99 * 1024) return cudaErrorInvalidValue;
+  if (bytes > SHARED_KIB * 1024) return cudaErrorInvalidValue;
   emulator::shared_limits[reinterpret_cast<void*>(kernel)] = bytes;
   return cudaSuccess;
 }

@@ -21,6 +21,7 @@ void run(dim3 grid, dim3 block, std::size_t shared_bytes, const std::function<vo
 
 int lane();
 void sync_block();
+void wait_until(const std::function<bool()>& ready);  // on what another warp does
 
 // Waits until all 32 lanes arrive, then calls `operation` once with each lane's operands.
 using WarpOperation = void (*)(void* const* operands);
