@@ -1,4 +1,4 @@
-"""A tiny random detector, and images for it."""
+"""Tiny random detectors and backbones, and images for them."""
 
 import numpy as np
 import torch
@@ -36,6 +36,40 @@ def write_detector(folder, family="detr", seed=0, timm=False):
     model.save_pretrained(folder)
     size = dict(zip(("shortest_edge", "longest_edge"), EDGES, strict=True))
     transformers.DetrImageProcessor(size=size).save_pretrained(folder)
+    return str(folder)
+
+
+def write_backbone(folder, family="dinov2", seed=0, side=32, patch=4):
+    """As the family publishes it: with its text tower or classifier, and its centre crop."""
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 32}
+    # DINOv2's position table is for larger images than its processor makes.
+    tower = sizes | {"patch_size": patch, "image_size": side * (1 + family.startswith("dinov2"))}
+    if family in ("clip", "siglip"):
+        tower = {"vision_config": tower, "text_config": sizes | {"vocab_size": 8}}
+    kind = (
+        transformers.AutoModelForImageClassification if family == "vit" else transformers.AutoModel
+    )
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **tower))
+    for name, tensor in model.state_dict().items():
+        if "norm" in name:
+            tensor.add_(0.3 * torch.randn_like(tensor))
+        elif tensor.ndim > 1:
+            tensor.normal_(0, 0.2)
+    model.save_pretrained(folder)
+    square = {"height": side, "width": side}
+    if family.startswith(("dinov2", "clip")):
+        kind = (
+            transformers.CLIPImageProcessor if "clip" in family else transformers.BitImageProcessor
+        )
+        processor = kind(size={"shortest_edge": side + 8}, crop_size=square)
+    else:
+        kind = (
+            transformers.ViTImageProcessor if family == "vit" else transformers.SiglipImageProcessor
+        )
+        processor = kind(size=square)
+    processor.save_pretrained(folder)
     return str(folder)
 
 

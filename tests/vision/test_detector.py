@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from support.vision_helpers import (
     EDGES,
     LABELS,
@@ -97,7 +98,7 @@ def test_resizing_is_the_processors(name, device, tmp_path):
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     noise = np.random.default_rng(0).integers(256, size=(300, 400, 3), dtype=np.uint8)
     for image in noise, noise[:60, :40]:
-        got = detector.prepare(torch.tensor(image)).pixels.cpu()
+        got = detector.prepare(detector.read(Image.fromarray(image))).values.cpu()
         expected = processor(image, return_tensors="pt").pixel_values
         # The processor rounds to whole grey levels after each of its two passes.
         torch.testing.assert_close(

@@ -11,25 +11,21 @@ import numpy as np
 import pytest
 import skimage
 import torch
-from support.helpers import TINY, TOKENIZER, WORDS, write_checkpoint, write_split
-from support.vision_helpers import LABELS, WIDTH, picture, write_detector, write_images
+from support.helpers import TINY, TOKENIZER, WORDS, write_checkpoint
+from support.image_shards import IDS, Case, first_round
+from support.vision_helpers import LABELS, WIDTH, picture, write_detector
 
 from vlfast import shard
-from vlfast.arguments import parse_recipe
 from vlfast.data import writer
 from vlfast.data.reader import Split
 from vlfast.data.sources import DEFAULT_DETECTOR
 from vlfast.errors import InputError
-from vlfast.evaluate import Evaluation, run
 from vlfast.models.checkpoint import load_checkpoint
-from vlfast.train import train
 from vlfast.visdial import Ranker
-from vlfast.visdial.sharding import shard_visdial
 from vlfast.vision.detector import Detector
 from vlfast.vision.flags import RegionFlags
 from vlfast.vision.regions import open_regions
 
-IDS = range(100, 109)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
@@ -39,45 +35,9 @@ def detector(tmp_path_factory):
     return write_detector(tmp_path_factory.mktemp("detector"))
 
 
-class Case:
-    def __init__(self, folder, detector, count=None):
-        write_split(folder / "text", "val", count or len(IDS), features=False)
-        self.dialogs, self.dense = (
-            folder / f"text/files/val/{n}.json" for n in ("dialogs", "dense")
-        )
-        self.folder, self.detector = folder, detector
-        self.images = folder / "one", folder / "two"
-        self.paths = write_images(self.images[0], IDS[:4]) + write_images(self.images[1], IDS[4:])
-
-    def convert(self, out="data", split="val", **changes):
-        flags = {"images": self.images, "detector": self.detector, "devices": ("cpu",)} | changes
-        shard_visdial(self.dialogs, self.folder / out, split, TOKENIZER, self.dense, **flags)
-        return Split(self.folder / out, split)
-
-    def train(self, name, init, *more):
-        paths = "--data", self.folder / "data", "--init", init, "--out", self.folder / name, *more
-        flags = f"--recipe {name} --batch-size 2 --steps 2 --warmup 1 --device cpu"
-        train(*parse_recipe([*flags.split(), *map(str, paths)]))
-        return self.folder / name / "best"
-
-    def evaluate(self, checkpoint, data="data"):
-        out = self.folder / "scores"
-        run(
-            Evaluation(
-                checkpoint=(checkpoint,),
-                data=self.folder / data,
-                split="val",
-                out=out,
-                overwrite=True,
-                device="cpu",
-            )
-        )
-        return np.load(out / "scores.npz")["scores"]
-
-
 @pytest.fixture
 def case(tmp_path, detector):
-    return Case(tmp_path, detector)
+    return Case(tmp_path, detector=detector)
 
 
 @pytest.fixture
@@ -88,11 +48,6 @@ def read(monkeypatch):
         Detector, "read", lambda self, path: paths.add(path) or original(self, path)
     )
     return paths
-
-
-def first_round(split, sample):
-    record = split.read_json(sample)
-    return record["caption"], [], record["dialog"][0]["question"], record["dialog"][0]["options"]
 
 
 def checkpoint_for(split, folder):

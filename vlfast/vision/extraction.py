@@ -1,4 +1,4 @@
-"""The stored regions of a list of images, from a detector on one device or several."""
+"""The stored regions of a list of images, from a detector or a backbone on some devices."""
 
 import multiprocessing
 import os
@@ -16,14 +16,16 @@ from vlfast.console import progress, say
 from vlfast.data.features.regions import half_precision, region_rows
 from vlfast.data.features.stored import Members
 from vlfast.data.files.documents import listing
-from vlfast.data.journal import Job, PerSample, digests
-from vlfast.data.sources import Extractor
+from vlfast.data.journal import PerSample, digests
+from vlfast.data.sources import POOLED, Extractor
 from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
-from vlfast.vision.detector import Detections, Detector
+from vlfast.vision.backbone import Backbone
+from vlfast.vision.detector import Detector
+from vlfast.vision.finder import Detections, Finder
 from vlfast.vision.flags import RegionFlags
-from vlfast.vision.images import DECODERS, find_images, load_image
+from vlfast.vision.images import DECODERS, Picture, find_images, load_image
 from vlfast.vision.stream import PATIENCE, detect_files
 
 START_METHOD = "spawn"  # a forked process cannot use CUDA
@@ -39,14 +41,14 @@ class ExtractedFeatures:
         self._devices = [choose_device(name) for name in flags.devices or [None]]
         files = find_images(flags.images, image_ids, skip_missing)
         # With several devices this copy only identifies the weights.
-        self._detector = _detector(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
+        self._finder = _finder(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
         if skip_missing:
             files = _readable(files)
             image_ids = [image_id for image_id in image_ids if image_id in files]
         self.image_ids = image_ids
         self._paths = [files[image_id] for image_id in image_ids]
         stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)])
-        extractor = self._detector.extractor
+        extractor = self._finder.extractor
         self.feature_source = str(extractor)
         self.inputs: dict[str, Any] = {"detector": extractor.identity, "images": PerSample(stamps)}
 
@@ -54,7 +56,7 @@ class ExtractedFeatures:
         paths = self._paths[start:]
         say(f"Extracting {len(paths):,} images on {', '.join(map(str, self._devices))}.")
         if len(self._devices) == 1:
-            yield from extract(self._detector, paths)
+            yield from extract(self._finder, paths)
             return
         # A process a device, since one interpreter cannot keep several GPUs busy. The loader
         # takes from each in turn, which restores the order, and ends them when this one ends.
@@ -78,38 +80,51 @@ class SingleImages:
         self, expected: Extractor, name: str | Path | None, device: torch.device, dtype: torch.dtype
     ) -> None:
         name = str(name or expected.detector)
+        kind, role = (Backbone, "backbone") if expected.kind == POOLED else (Detector, "detector")
         remedy = (
-            f"The model was trained on {expected}. Give Ranker.from_checkpoint that detector's "
+            f"The model was trained on {expected}. Give Ranker.from_checkpoint that {role}'s "
             "hub name or folder as detector=."
         )
         try:
-            self._detector = Detector(name, device, dtype, expected.boxes, expected.shortest_edge)
+            self.finder: Finder = kind(name, device, dtype, expected.boxes, expected.shortest_edge)
         except InputError as error:
             raise InputError(f"{error}\n{remedy}") from None
-        if self._detector.extractor.identity != expected.identity:
+        if self.finder.extractor.identity != expected.identity:
             raise InputError(f"{name} has other weights or preprocessing. {remedy}")
-        self._last: tuple[Job, Members] = {}, {}  # every round of a dialog asks for the same image
+        self._last: tuple[Any, Members] = None, {}  # every round of a dialog has the same image
 
-    def rows(self, path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+    def rows(self, picture: Picture) -> tuple[NDArray[Any], NDArray[Any]]:
         """Features and boxes, with the whole-image row first."""
-        stamp, (last_stamp, members) = digests({"image": path}), self._last
+        stamp, (last_stamp, members) = _stamp(picture), self._last
         if stamp != last_stamp:
-            members = stored_members(self._detector.detect(path), path)
+            members = stored_members(self.finder.detect(picture), picture)
             self._last = stamp, members
         return members["features"], members["boxes"]
 
 
-def extract(detector: Detector, paths: Sequence[Path]) -> Iterator[Members]:
-    for path, found in zip(paths, detect_files(detector, paths), strict=True):
-        yield stored_members(found, path)
+def extract(finder: Finder, pictures: Sequence[Picture]) -> Iterator[Members]:
+    for picture, found in zip(pictures, detect_files(finder, pictures), strict=True):
+        yield stored_members(found, picture)
 
 
-def stored_members(found: Detections, path: Path) -> Members:
+def stored_members(found: Detections, picture: Picture) -> Members:
+    pooled = found.regions.classes is None
     try:
         members = half_precision(region_rows(found.regions))
     except InputError as error:
-        raise InputError(f"The detector failed on {path}. {error}") from None
+        role = "backbone" if pooled else "detector"
+        raise InputError(f"The {role} failed on {picture}. {error}") from None
+    if pooled:
+        return members
     return members | {"labels": np.append(0, found.labels).astype(np.int32)}
+
+
+def _stamp(picture: Picture) -> Any:
+    """What changes with a picture's content."""
+    if isinstance(picture, Path):
+        return digests({"image": picture})
+    pixels = load_image(picture)
+    return pixels.shape, pixels.tobytes()
 
 
 def _readable(files: dict[int, Path]) -> dict[int, Path]:
@@ -138,10 +153,12 @@ def _readable(files: dict[int, Path]) -> dict[int, Path]:
     return good
 
 
-def _detector(flags: RegionFlags, name: torch.device | str) -> Detector:
+def _finder(flags: RegionFlags, name: torch.device | str) -> Finder:
     device = torch.device(name)
-    dtype = compute_dtype(flags.precision, device)
-    return Detector(flags.detector, device, dtype, flags.boxes, flags.shortest_edge)
+    settings = device, compute_dtype(flags.precision, device), flags.boxes, flags.shortest_edge
+    if flags.backbone:
+        return Backbone(flags.backbone, *settings)
+    return Detector(flags.detector, *settings)
 
 
 class _Shares(IterableDataset[Members | InputError]):
@@ -159,7 +176,7 @@ class _Shares(IterableDataset[Members | InputError]):
             torch.cuda.set_device(device)
         try:
             share = self._paths[worker.id :: worker.num_workers]
-            yield from extract(_detector(self._flags, device), share)
+            yield from extract(_finder(self._flags, device), share)
         except InputError as error:
             yield error  # raised, it would reach the user with a traceback in its message
 

@@ -1,5 +1,6 @@
 """The sharding commands' flags for regions, which come from feature files or from images."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,24 +22,34 @@ class RegionFlags:
     """Folders of images, named by id, to extract regions from in place of --features."""
     detector: str = DEFAULT_DETECTOR
     """The Hugging Face model, or the folder, that finds the regions in --images."""
+    backbone: str | None = None
+    """A DINOv2, ViT, CLIP or SigLIP model or folder, in place of --detector. Its patches are
+    averaged over a grid of regions that covers each image."""
     boxes: int = BOXES
-    """How many of the detector's surest boxes to keep."""
+    """How many of the detector's surest boxes to keep, or the cells of a backbone's square grid."""
     shortest_edge: int | None = None
-    """Pixels of an image's shorter side as the detector sees it. By default the detector's own."""
+    """Pixels of an image's shorter side as the network sees it. By default the network's own."""
     devices: tuple[str, ...] = ()
-    """Where the detector runs, such as cuda:0 cuda:1. By default one GPU if there is one."""
+    """Where the network runs, such as cuda:0 cuda:1. By default one GPU if there is one."""
     precision: Precision = "auto"
-    """The detector's. auto is bf16 on a GPU or CPU that has it, and otherwise float32."""
+    """The network's. auto is bf16 on a GPU or CPU that has it, and otherwise float32."""
 
     def __post_init__(self) -> None:
         if self.features and self.images:
             raise InputError("--features and --images each supply the regions. Give one of them.")
         if self.feature_source and not self.features:
             raise InputError("--feature-source describes --features. Give both or neither.")
-        for name in "detector", "boxes", "shortest_edge", "devices", "precision":
+        for name in "detector", "backbone", "boxes", "shortest_edge", "devices", "precision":
             if not self.images and getattr(self, name) != getattr(RegionFlags, name):
                 raise InputError(f"{flag(name)} applies to --images. Give those too.")
         if self.boxes < 1:
             raise InputError("--boxes must be at least 1.")
+        if self.backbone and self.detector != DEFAULT_DETECTOR:
+            raise InputError("--detector and --backbone each find the regions. Give one of them.")
+        if self.backbone and math.isqrt(self.boxes) ** 2 != self.boxes:
+            raise InputError(
+                f"With --backbone, --boxes counts the cells of a square grid, so it cannot be "
+                f"{self.boxes}. Give a square number, such as 16, 36 or 64."
+            )
         if self.shortest_edge is not None and self.shortest_edge < 32:
             raise InputError("--shortest-edge must be at least 32.")

@@ -3,6 +3,7 @@
 import filecmp
 import os
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,17 +21,34 @@ with needs_extra("vision", "Reading images"):
 DECODERS = min(os.cpu_count() or 1, 16)  # threads: decoding releases the GIL
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 DAMAGED = OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError
+_GIVEN = (
+    threading.Lock()
+)  # Pillow decodes an opened image at its first use, which threads may share
+
+Picture = Path | Image.Image
 
 
-def load_image(path: Path) -> NDArray[np.uint8]:
-    """[height, width, 3] RGB, upright by its EXIF tag, and white where it is transparent."""
+def load_image(picture: Picture) -> NDArray[np.uint8]:
+    """`upright_rgb`, as [height, width, 3]."""
+    return np.asarray(upright_rgb(picture))
+
+
+def upright_rgb(picture: Picture) -> Image.Image:
+    """Turned by its EXIF tag, and white where it is transparent. A given image is not changed."""
     try:
-        with Image.open(path) as image:
+        if isinstance(picture, Image.Image):
+            if not picture.width * picture.height:
+                raise ValueError("it has no pixels")
+            with _GIVEN:
+                upright = ImageOps.exif_transpose(picture)
+            return _rgb(upright)
+        with Image.open(picture) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(_rgb(image))
+            return _rgb(image)
     except DAMAGED as error:
         raise InputError(
-            f"Cannot read the image {path}: {error}. Replace it with a complete JPEG or PNG file."
+            f"Cannot read the image {picture}: {error}. Replace it with a complete JPEG or PNG "
+            "file."
         ) from None
 
 

@@ -1,8 +1,11 @@
-"""Loads a `transformers` detector, identifies its weights, and prepares it for inference."""
+"""Loads a `transformers` image model and identifies its weights. Prepares a detector to run."""
 
 import hashlib
 import itertools
 import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,46 +18,77 @@ from vlfast.extras import needs_extra
 
 FAMILIES = ("detr", "conditional_detr", "deformable_detr")  # as config.json's model_type
 FOLDABLE = re.compile(r"resnet(\d|$)")  # backbones that define a norm right after its convolution
+REMEDY = "Name a hub model or, when offline, a folder written by save_pretrained."
+TRAINED = {"detector": "for object detection", "backbone": "on images, and saved whole"}
+OTHER_ROLE = {
+    "detector": "A vision transformer goes to --backbone.",
+    "backbone": "An object detector goes to --detector.",
+}
 
 
 def load_network(name: str) -> tuple[Any, Any]:
-    """The float32 model on the CPU, and its image processor."""
+    """The float32 detector on the CPU, and its image processor."""
+    import transformers
+    from transformers.utils import IMAGE_PROCESSOR_NAME
+
+    with opened(name, "detector", FAMILIES) as (folder, _):
+        hub.model_folder(name, [IMAGE_PROCESSOR_NAME], REMEDY)
+        model = load_weights(transformers.AutoModelForObjectDetection, name, folder, "detector")
+        if (folder / IMAGE_PROCESSOR_NAME).is_file():
+            return model, transformers.AutoImageProcessor.from_pretrained(folder)
+        return model, transformers.DetrImageProcessor()  # whose defaults the families share
+
+
+@contextmanager
+def opened(name: str, role: str, families: Collection[str]) -> Iterator[tuple[Path, Any]]:
+    """The folder and config of the flag `role`'s model. Failures to load more become messages."""
     import transformers
     from safetensors import SafetensorError
-    from transformers.utils import CONFIG_NAME, IMAGE_PROCESSOR_NAME
 
-    remedy = "Name a hub model or, when offline, a folder written by save_pretrained."
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # or it lists DETR's unused batch counters
+    transformers.logging.set_verbosity_error()  # or it lists the weights that are not used
     try:
-        with needs_extra("vision", f"The detector {name}"):
-            folder = hub.model_folder(name, [CONFIG_NAME, IMAGE_PROCESSOR_NAME], remedy)
+        with needs_extra("vision", f"The {role} {name}"):
+            folder = hub.model_folder(name, [transformers.utils.CONFIG_NAME], REMEDY)
             config = transformers.AutoConfig.from_pretrained(folder)
-            if config.model_type not in FAMILIES:
+            if config.model_type not in families:
                 raise InputError(
-                    f"{name} is a {config.model_type} model. Give --detector one of the types "
-                    f"{', '.join(FAMILIES)}."
+                    f"{name} is a {config.model_type} model. Give --{role} one of the types "
+                    f"{', '.join(families)}. {OTHER_ROLE[role]}"
                 )
-            hub.weight_files(name, remedy)
-            model, report = transformers.AutoModelForObjectDetection.from_pretrained(
-                folder, config=config, dtype=torch.float32, output_loading_info=True
-            )
-            if (folder / IMAGE_PROCESSOR_NAME).is_file():
-                processor = transformers.AutoImageProcessor.from_pretrained(folder)
-            else:
-                processor = transformers.DetrImageProcessor()  # whose defaults the families share
+            yield folder, config
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"Cannot load the detector {name!r}. {remedy}\n{error}") from None
+        raise InputError(f"Cannot load the {role} {name!r}. {REMEDY}\n{error}") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def load_weights(kind: Any, name: str, folder: Path, role: str, **settings: Any) -> Any:
+    """A model of the class `kind`, in float32, none of whose weights is left random."""
+    hub.weight_files(name, REMEDY)
+    model, report = kind.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **settings
+    )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{name} lacks {len(missing)} weights, such as {missing[0]}. Give --detector a model "
-            "that was trained for object detection."
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}. Give --{role} a model "
+            f"that was trained {TRAINED[role]}."
         )
-    return model, processor
+    return model
+
+
+def normalisation(processor: Any) -> tuple[list[float], list[float]]:
+    """Each colour's mean and deviation, for pixels between 0 and 1."""
+    if processor.do_normalize:
+        return list(processor.image_mean), list(processor.image_std)
+    return [0.0] * 3, [1.0] * 3
+
+
+def located(name: str) -> str:
+    """A name by which the model is found from any working folder."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
 def weights_digest(model: nn.Module, *settings: object) -> str:

@@ -1,26 +1,25 @@
-"""Runs a detector over many files: threads decode, and images of one shape share a batch."""
+"""Finds the regions of many pictures: threads decode, and images of one shape share a batch."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
-from vlfast.vision.detector import Detections, Detector, Prepared, Running
-from vlfast.vision.images import DECODERS
+from vlfast.vision.finder import Detections, Finder, Pixels, Running
+from vlfast.vision.images import DECODERS, Picture
 
 PATIENCE = 1024  # images that may go by while one waits for others of its shape
 IN_FLIGHT = 2  # batches that a GPU may be behind the host
 
 
-def detect_files(detector: Detector, paths: Sequence[Path]) -> Iterator[Detections]:
-    """Each file's detections in order. An unreadable file's error comes in its place."""
-    batches = _Batches(detector)
+def detect_files(finder: Finder, pictures: Iterable[Picture]) -> Iterator[Detections]:
+    """Each picture's detections in order. An unreadable file's error comes in its place."""
+    batches = _Batches(finder)
     try:
-        for index, image in enumerate(ahead(detector.read, paths, DECODERS)):
-            batches.add(index, detector.prepare(image))
+        for index, image in enumerate(ahead(finder.read, pictures, DECODERS)):
+            batches.add(index, finder.prepare(image))
             # Few at a time, or the GPU would idle while the caller stores a backlog.
             yield from batches.ready(most=2)
     except InputError:
@@ -30,18 +29,18 @@ def detect_files(detector: Detector, paths: Sequence[Path]) -> Iterator[Detectio
 
 
 class _Batches:
-    def __init__(self, detector: Detector) -> None:
-        self._detector = detector
-        self._waiting: dict[torch.Size, dict[int, Prepared]] = {}  # by shape, then by index
+    def __init__(self, finder: Finder) -> None:
+        self._finder = finder
+        self._waiting: dict[torch.Size, dict[int, Pixels]] = {}  # by shape, then by index
         self._running: deque[tuple[list[int], Running]] = deque()
         self._done: dict[int, Detections] = {}
         self._next = 0
 
-    def add(self, index: int, image: Prepared) -> None:
-        batch = self._waiting.setdefault(image.pixels.shape, {})
+    def add(self, index: int, image: Pixels) -> None:
+        batch = self._waiting.setdefault(image.values.shape, {})
         batch[index] = image
-        if len(batch) == self._detector.batch_size:
-            self._start(image.pixels.shape)
+        if len(batch) == self._finder.batch_size:
+            self._start(image.values.shape)
         for shape in [s for s, batch in self._waiting.items() if index - PATIENCE in batch]:
             self._start(shape)
 
@@ -59,8 +58,8 @@ class _Batches:
 
     def _start(self, shape: torch.Size) -> None:
         batch = self._waiting.pop(shape)
-        self._running.append((list(batch), self._detector.start(list(batch.values()))))
-        self._collect(leave=IN_FLIGHT if self._detector.device.type == "cuda" else 0)
+        self._running.append((list(batch), self._finder.start(list(batch.values()))))
+        self._collect(leave=IN_FLIGHT if self._finder.device.type == "cuda" else 0)
 
     def _collect(self, leave: int) -> None:
         while len(self._running) > leave:
