@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlfast.engine.device import is_crowded
-from vlfast.engine.loader import map_tensors, to_device
+from vlfast.engine.loader import map_tensors, tensors_in, to_device
 from vlfast.ops import streams
 
 MAX_GRAPHS = 128  # each holds a copy of its inputs; shapes beyond these run eagerly if they can
@@ -42,7 +42,7 @@ class Graphs:
             self._recorder = Recorder(self._device)
             return self._recorder.warm_up(lambda: self._function(*to_device(given, self._device)))
 
-        inputs = _tensors(given)
+        inputs = tensors_in(given)
         key = (*filter(callable, given), *(tensor.shape for tensor in inputs))
         if captured := self._captured.get(key):
             for static, tensor in zip(captured.inputs, inputs, strict=True):
@@ -50,7 +50,7 @@ class Graphs:
         elif len(self) < MAX_GRAPHS:
             arguments = map_tensors(given, lambda tensor: tensor.to(self._device, copy=True))
             replay, output = self._recorder.capture(lambda: self._function(*arguments))
-            captured = self._captured[key] = _Captured(replay, _tensors(arguments), output)
+            captured = self._captured[key] = _Captured(replay, tensors_in(arguments), output)
         elif not self._overflows and is_crowded(self._device):
             # Starts afresh. Dropping only some graphs would free the others' cuBLAS workspace.
             self._captured, self._recorder = {}, None
@@ -91,14 +91,3 @@ class Recorder:
         ):
             output = work()
         return graph.replay, output
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, collect)
-    return found

@@ -1,6 +1,7 @@
 """Builds batches ahead on threads, and delivers them in order on the device."""
 
 import dataclasses
+import functools
 import itertools
 import threading
 from collections import deque
@@ -32,10 +33,24 @@ def map_tensors(value: T, change: Callable[[Tensor], Tensor]) -> T:
         node = change(node)
     elif isinstance(node, list | tuple):
         node = type(node)(map_tensors(item, change) for item in node)
-    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-        names = [field.name for field in dataclasses.fields(node) if field.init]
+    elif names := _fields(type(node)):
         node = type(node)(**{name: map_tensors(getattr(node, name), change) for name in names})
     return node
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those that `map_tensors` changes, in its order."""
+    if isinstance(value, Tensor):
+        return [value]
+    is_sequence = isinstance(value, (list, tuple))
+    parts = value if is_sequence else [getattr(value, name) for name in _fields(type(value))]
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+@functools.cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple(field.name for field in fields if field.init)
 
 
 def to_device(value: T, device: torch.device) -> T:
