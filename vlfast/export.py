@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tyro
 
-from vlfast.checkpoint.migration import method_in
+from vlfast.checkpoint.description import describe, find_checkpoint
 from vlfast.console import run_command, say
 from vlfast.errors import InputError
 from vlfast.methods import METHODS
@@ -22,17 +22,15 @@ class Export:
 
 
 def run(settings: Export) -> None:
-    from vlfast.checkpoint.files import describe, find_checkpoint
-
     folder = find_checkpoint(settings.checkpoint)
     if (description := describe(folder)) is None:
         raise InputError(f"{folder} is not a checkpoint folder. Name a run's best/ or last/.")
-    if changed_by := (description.get("experiment") or {}).get("changed_by"):
+    if changed_by := description.experiment and description.experiment.changed_by:
         raise InputError(
             f"{folder} holds a model that the class {changed_by} changed, so the authors' code "
             "cannot build it. Share the checkpoint folder and the experiment's file instead."
         )
-    if not (method := METHODS.get(name := method_in(description))):
+    if not (method := METHODS.get(name := description.method)):
         raise InputError(f"{folder} holds a model of the method {name!r}. Upgrade vlfast.")
     notes = method.export(folder, settings.out)
     say("\n- ".join([f"Wrote {settings.out}. The released format holds weights alone:", *notes]))

@@ -17,7 +17,6 @@ from vlfast.models.checkpoint import (
     load_checkpoint,
     load_text_encoder,
     read_config,
-    save_checkpoint,
 )
 from vlfast.models.config import EncoderConfig
 from vlfast.models.examples import Example, Piece
@@ -190,8 +189,8 @@ def test_another_vocabulary_is_refused_unless_adapted(tmp_path, tiny):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "other"]
     other = Tokenizer.from_vocabulary({word: index for index, word in enumerate(words)})
     start = load_checkpoint(tiny)
-    changed = Checkpoint("", TINY, start.weights, lambda: other, "test")
-    save_checkpoint(changed, start.weights, tmp_path / "init")
+    changed = Checkpoint("", TINY, start.weights, lambda: other, feature_source="test")
+    changed.save(start.weights, tmp_path / "init")
     data = write_split(tmp_path / "data", "train", tokenizer=Tokenizer.load(tiny))
     settings = recipe("visdial_base", data, tmp_path / "init")
     with pytest.raises(InputError, match="another vocabulary"):

@@ -212,7 +212,7 @@ def test_a_changed_model_is_refused_without_its_file(flags, tmp_path, monkeypatc
     with pytest.raises(InputError, match="no recipe class Wrapped"):
         load_checkpoint(run, recipe=DEEP_HEAD)
     edited = write(tmp_path, WRAPPED.replace("torch.ones(())", "torch.ones(2)"))
-    with pytest.raises(InputError, match=r"misshapen: match_head\.1\.gain\."):
+    with pytest.raises(InputError, match=r"\n  match_head\.1\.gain "):
         load_checkpoint(run, recipe=edited).scoring_model()
     with pytest.raises(InputError, match="only as a whole"):
         launch(flags(f"{theirs}/mine.py:mine", tmp_path / "next", "--init", run, "--images", False))

@@ -14,7 +14,7 @@ from support.helpers import TINY, TOKENIZER, write_checkpoint
 from vlfast import evaluate, export
 from vlfast.data.sources import VISUAL_GENOME
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import load_checkpoint, save_checkpoint
+from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.models.released import export_config, export_weights
@@ -53,9 +53,7 @@ def test_the_full_size_has_the_released_config(golden):
 def test_a_released_model_comes_back_but_for_its_dead_parameters(golden, tmp_path, kind):
     file = golden / f"{kind}_weights.safetensors"
     loaded = load_checkpoint(file, golden / f"{kind}_config.json")
-    save_checkpoint(
-        replace(loaded, load_tokenizer=lambda: TOKENIZER), loaded.weights, tmp_path / "in"
-    )
+    replace(loaded, load_tokenizer=lambda: TOKENIZER).save(loaded.weights, tmp_path / "in")
     out = exported(tmp_path / "in", tmp_path / "out")
     expected = {
         key: 0 * tensor if "q_dense" in key or "sep_embeddings" in key else tensor
@@ -112,10 +110,16 @@ def test_best_th_has_the_released_keys(golden, tmp_path, kind):
     }
     torch.save(state, tmp_path / "theirs.th")
     loaded = vcr.load_checkpoint(tmp_path / "theirs.th")
-    vcr.save_checkpoint(replace(loaded.description, task="answer"), loaded.weights, tmp_path / "in")
+    replace(loaded, task="answer").save(loaded.weights, tmp_path / "in")
     ours = torch.load(exported(tmp_path / "in", tmp_path / "out") / "best.th")
     assert {key: t.shape for key, t in ours.items()} == {key: t.shape for key, t in state.items()}
     assert all(torch.equal(ours[key], state[key]) for key in state if "image_BN" not in key)
+
+
+def save_answer_model(config, features, folder):
+    own = {"task": "answer", "new_tags": False, "embedding_source": "mine"}
+    saved = vcr.Checkpoint("", config, {}, method="vcr", feature_source=features, **own)
+    saved.save(vcr.new_model(config).state_dict(), folder)
 
 
 @pytest.mark.parametrize(
@@ -124,16 +128,13 @@ def test_best_th_has_the_released_keys(golden, tmp_path, kind):
 )
 def test_vcr_models_that_would_not_load_are_refused(tmp_path, change, message):
     config = replace(vcr_helpers.SMALL, **change)
-    description = vcr.Description("answer", False, "resnet50-0", "mine", config)
-    vcr.save_checkpoint(description, vcr.new_model(config).state_dict(), tmp_path)
+    save_answer_model(config, "resnet50-0", tmp_path)
     with pytest.raises(InputError, match=message):
         exported(tmp_path, tmp_path / "out")
 
 
 def test_a_vcr_model_of_the_papers_size_needs_no_note_on_it(tmp_path, capsys):
-    config = Config()
-    description = vcr.Description("answer", False, VISUAL_GENOME, "mine", config)
-    vcr.save_checkpoint(description, vcr.new_model(config).state_dict(), tmp_path)
+    save_answer_model(Config(), VISUAL_GENOME, tmp_path)
     exported(tmp_path, tmp_path / "out")
     assert "sizes" not in capsys.readouterr().err
 

@@ -18,7 +18,7 @@ from support.helpers import read_log, recipe, write_split
 
 from vlfast.analysis.saved import load_scores
 from vlfast.arguments import parse_recipe
-from vlfast.checkpoint.files import find_checkpoint
+from vlfast.checkpoint.description import find_checkpoint
 from vlfast.engine.loop import Trainer
 from vlfast.errors import InputError
 from vlfast.train import train

@@ -13,7 +13,7 @@ from vlfast.arguments import parse_recipe
 from vlfast.data.reader import Split
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.evaluate import Evaluation, run
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.model import Model
 from vlfast.pretrain.answers import normalise
 from vlfast.train import train
@@ -42,8 +42,10 @@ def test_cc_then_vqa(real_data, tmp_path, monkeypatch):
     tokenizer = Tokenizer.load(ENCODER)
     model = Model(replace(TINY, vocab_size=tokenizer.size))
     model.load({})
-    start = Checkpoint("", model.config, model.state_dict(), lambda: tokenizer, "test")
-    save_checkpoint(start, start.weights, tmp_path / "start")
+    start = Checkpoint(
+        "", model.config, model.state_dict(), lambda: tokenizer, feature_source="test"
+    )
+    start.save(start.weights, tmp_path / "start")
     cc, first, _ = fit("cc", tmp_path / "start")
     assert first["words_loss"] == pytest.approx(10.33, abs=0.1)  # the log of 30,522
     assert first["alignment_loss"] == pytest.approx(0.693, abs=0.01)

@@ -10,7 +10,7 @@ import torch
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.updates import Updates
 from vlfast.methods import make_task
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.recipes import RECIPES
@@ -60,8 +60,10 @@ def random_model(config=TINY, seed=0, deviation=0.2):
 def write_checkpoint(folder, config=TINY, source="test", deviation=0.2, seed=0, **inputs):
     weights = random_model(config, seed, deviation).state_dict()
     source = source if config.two_stream else None
-    checkpoint = Checkpoint("test", config, weights, lambda: TOKENIZER, source, inputs)
-    save_checkpoint(checkpoint, weights, folder)
+    checkpoint = Checkpoint(
+        "test", config, weights, lambda: TOKENIZER, feature_source=source, inputs=inputs
+    )
+    checkpoint.save(weights, folder)
     return folder
 
 

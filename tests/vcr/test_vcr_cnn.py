@@ -196,14 +196,14 @@ def test_runs_resume_exactly_and_evaluate(world, tmp_path, name):
 
     # As a released file, whose variant has to be read from its tensors.
     ours = load_checkpoint(tmp_path / "whole")
-    keys = released_state(ours.weights, config := ours.description.model)
+    keys = released_state(ours.weights, config := ours.config)
     below = {key.split(".")[1] for key in keys if key.startswith("detector.")}
     assert below - {"mask_upsample", "object_embed"} == {
         *("backbone", "after_roi_align", "obj_downsample", "regularizing_predictor")
     }
     export.run(export.Export(checkpoint=tmp_path / "whole", out=tmp_path))
-    released = load_checkpoint(tmp_path / "best.th").description
-    assert released.model == config
+    released = load_checkpoint(tmp_path / "best.th")
+    assert released.config == config
     assert (released.feature_source, released.new_tags) == ("768x384 image", False)
 
 
@@ -257,7 +257,7 @@ def test_mismatches_are_refused(world, tmp_path):
         ({"new_tags": True, "detector": "another"}, "came from another"),
     ]:
         with pytest.raises(InputError, match=message):
-            require_match(replace(start, description=replace(start.description, **changes)), split)
+            require_match(replace(start, **changes), split)
 
 
 def test_the_demo_learns_from_pixels(tmp_path, monkeypatch):

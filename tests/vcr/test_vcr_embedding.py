@@ -10,7 +10,7 @@ from support.vcr_bert import write_bert
 
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import Checkpoint, load_any, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint, load_any
 from vlfast.vcr.bert.embedding import Embedder, embedding_source
 from vlfast.vcr.bert.pairs import ADAPTED
 
@@ -96,7 +96,7 @@ def test_ids_and_words_match_the_released_code(tmp_path, golden, real_data):
     tokenizer = Tokenizer.load("sentence-transformers/all-MiniLM-L6-v2")  # BERT's vocabulary
     config = replace(TEXT, vocab_size=tokenizer.size)
     weights = random_model(config).state_dict()
-    save_checkpoint(Checkpoint("", config, weights, lambda: tokenizer), weights, tmp_path)
+    Checkpoint("", config, weights, lambda: tokenizer).save(weights, tmp_path)
     embedder = Embedder(str(tmp_path), "cpu")
 
     def encode(words):
@@ -124,7 +124,7 @@ def test_the_source_follows_the_weights_that_matter(tmp_path):
 
     bert = load_any(str(tmp_path / "bert"), "--bert")
     ours = random_model(bert.config).state_dict() | bert.weights  # with heads, in our format
-    save_checkpoint(bert, ours, tmp_path / "run" / "best")
+    bert.save(ours, tmp_path / "run" / "best")
     assert Embedder(str(tmp_path / "run"), "cpu").source == source
 
     for name, weight in ours.items():

@@ -188,7 +188,7 @@ def test_bad_checkpoints(data, runs, shards, tmp_path):
         ([*runs, tmp_path / "nan.th"], data, {}, "both have a model already"),
         (runs[:1], data, {"subtask": "rationale"}, "is the answer model"),
         (runs[:1], data, {"new_tags": False}, "is the answer model, with new_tags True"),
-        (runs, shards, {}, "holds a TAB-VCR or R2C model"),
+        (runs, shards, {}, "holds a vcr model, not a BERT"),
     ]:
         with pytest.raises(InputError, match=message):
             evaluate(paths, folder, tmp_path / "out", **flags)

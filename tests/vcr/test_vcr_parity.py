@@ -222,9 +222,9 @@ def test_an_envelope_covers_its_batches_with_few_shapes():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda s: s.pop("query_BN.0.running_var"), "Missing: query_BN.0.running_var"),
+        (lambda s: s.pop("query_BN.0.running_var"), "query_BN.0.running_var is missing"),
         (lambda s: s.pop("final_mlp.0.weight"), "lacks the matrices final_mlp.0.weight"),
-        (lambda s: s.update({"extra.weight": torch.zeros(1)}), "Unexpected: extra.weight"),
+        (lambda s: s.update({"extra.weight": torch.zeros(1)}), "extra.weight has no place"),
         (lambda s: s.update({"final_mlp.0.bias": torch.zeros(2)}), r"bias is \[2\], not \[9\]"),
         (
             lambda s: s.update({"detector.backbone.0.weight": torch.zeros(4, 3, 7, 7)}),

@@ -43,7 +43,8 @@ def test_tabvcr(tmp_path, flag, request):
             task(other, init=model)
         with pytest.raises(InputError, match=message):
             run(Evaluation(checkpoint=(model,), data=tmp_path / other, split="val", out=tmp_path))
-        assert task(other, init=model, adapt=True).description == task(other).description
+        adapted = task(other, init=model, adapt=True).description
+        assert adapted.described() == task(other).description.described()
     if flag == "--relaxed-matching":  # which a model that reads no new tags cannot see
         task("with", new_tags=False, init=save(task("without", new_tags=False), tmp_path / "plain"))
 

@@ -261,3 +261,15 @@ def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys):
 
     for name in "tabvcr_rationale", "r2c_answer", "r2c_rationale":
         assert demo(name, name, "--max-steps", "2")
+
+
+@pytest.mark.parametrize("key", ["new_tags", "embedding_source", "model"])
+def test_a_description_that_lacks_a_key_is_refused(data, tmp_path, key):
+    task = make_task(recipe("tabvcr_answer", data))
+    task.save(task.model.state_dict(), tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["method"] == "vcr"
+    del saved[key]
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=r"config\.json: .* Copy the checkpoint again"):
+        load_checkpoint(tmp_path)

@@ -16,7 +16,7 @@ from vlfast.arrays import Indices
 from vlfast.data.reader import Split
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 from vlfast.visdial.rounds import RoundReader
@@ -81,10 +81,12 @@ class World:
         config = self.fit(config)
         if (config, shared) not in self._saved:
             source = self.split.manifest.feature_source if config.two_stream else None
-            random = Checkpoint("random", config, _weights(config), lambda: self.tokenizer, source)
+            random = Checkpoint(
+                "random", config, _weights(config), lambda: self.tokenizer, feature_source=source
+            )
             folder = self.scratch / f"model{len(self._saved)}"
             inputs = asdict(InputSettings("shared")) if shared else {}
-            save_checkpoint(replace(random, inputs=inputs), random.weights, folder)
+            replace(random, inputs=inputs).save(random.weights, folder)
             self._saved[config, shared] = folder
         return self._saved[config, shared]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from vlfast.checkpoint.files import unlike
+from vlfast.checkpoint.fit import require_fit
 from vlfast.engine.experiment import Experiment
 from vlfast.engine.settings import Training
 from vlfast.errors import InputError
@@ -38,11 +38,8 @@ class Change:
             {name: tensor for name, tensor in named if not name.startswith(self.left_out)}
             for named in ([*model.named_parameters(), *model.named_buffers()], self.tensors.items())
         )
-        if wrong := unlike(places, tensors):
-            raise InputError(
-                f"{self.source} does not fit the model that the recipe builds. Missing, unexpected "
-                f"or misshapen: {', '.join(wrong)}. Use the code and settings that trained it."
-            )
+        message = f"{self.source} does not fit the model that the recipe builds."
+        require_fit(places, tensors, f"{message} Use the code and settings that trained it.")
         with torch.no_grad():
             for name, place in places.items():
                 place.copy_(tensors[name])

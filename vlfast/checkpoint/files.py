@@ -1,53 +1,17 @@
-"""The files of any model: a checkpoint folder, and a state dict as the authors' code keeps it."""
+"""Files of tensors: safetensors, and a state dict as the authors' code keeps it."""
 
-import json
 import pickle
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from vlfast.console import refuse_credentials
-from vlfast.data.files.documents import read_json
+from vlfast.checkpoint.description import CONFIG
 from vlfast.data.files.saving import replacing
-from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
-
-FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-
-
-def find_checkpoint(path: Path) -> Path:
-    """The folder or the released file that a user means. A run folder stands for its best/."""
-    if (best := behind(path / BEST)).is_dir():
-        return best
-    if not (path := behind(path)).exists():
-        refuse_credentials(path, "The checkpoint")
-        raise InputError(f"There is no checkpoint at {path}. Name a run's best/ or last/ folder.")
-    return path.parent if path.name == WEIGHTS and describe(path.parent) is not None else path
-
-
-def describe(folder: Path) -> dict[str, Any] | None:
-    """What `write_folder` was given, or None unless that wrote the folder."""
-    description = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    if not (isinstance(description, dict) and "format_version" in description):
-        return None
-    if (version := description.pop("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{folder} has checkpoint format {version}. Upgrade vlfast to read it.")
-    return description
-
-
-def write_folder(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    description = {"format_version": FORMAT_VERSION, **description}
-    (folder / CONFIG).write_text(json.dumps(description, indent=2) + "\n")
-    save_file(tensors, folder / WEIGHTS)
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # it is written private
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -82,9 +46,3 @@ def write_released(state: dict[str, Tensor], path: Path, beside: Mapping[str, by
         for name, content in beside.items():
             with replacing(folder / name) as other:
                 other.write(content)
-
-
-def unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
-    """The names that are missing, unexpected or misshapen."""
-    shapes = [{(name, t.shape) for name, t in tensors.items()} for tensors in (expected, found)]
-    return sorted({name for name, _ in shapes[0] ^ shapes[1]})

@@ -2,30 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
-from vlfast.checkpoint.change import Change, Code
-from vlfast.checkpoint.files import (
-    CONFIG,
-    WEIGHTS,
-    describe,
-    find_checkpoint,
-    read_tensors,
-    unlike,
-    write_folder,
-)
+from vlfast.checkpoint.change import Code
+from vlfast.checkpoint.description import CONFIG, COPY_AGAIN, WEIGHTS, describe, find_checkpoint
+from vlfast.checkpoint.files import read_tensors
+from vlfast.checkpoint.fit import misfits, require_fit
+from vlfast.checkpoint.saved import SavedModel
 from vlfast.data.files.documents import read_json
 from vlfast.data.remote import hub
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER, VISUAL_GENOME
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.checkpoints import BEST, behind
-from vlfast.engine.experiment import Experiment
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
@@ -40,18 +33,13 @@ from vlfast.models.released import (
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """A model's weights, and what they assume of their inputs."""
+class Checkpoint(SavedModel[EncoderConfig]):
+    """The encoder's. Its `weights` may lack whole heads, and whatever a `change` altered."""
 
-    source: str  # where it came from, for messages
-    config: EncoderConfig
-    weights: dict[str, Tensor]  # under our names; an imported one may lack whole heads
     load_tokenizer: Callable[[], Tokenizer]  # deferred, since scoring tokens needs no download
-    feature_source: str | None = None
+    _: KW_ONLY
     inputs: dict[str, Any] = field(default_factory=dict)  # the method's input settings
     stored: tuple[str, ...] = ()  # the weights' names as --init found them, before any was dropped
-    experiment: Experiment | None = None  # the user's own code that trained it
-    change: Change | None = None  # with one, `weights` has only what fits the unaltered model
     max_regions: int | None = None  # the user's limit for scoring, in place of that in `inputs`
 
     @property
@@ -62,14 +50,20 @@ class Checkpoint:
     def attention(self) -> str:
         return self.inputs.get("attention", "joint")
 
+    def details(self) -> dict[str, Any]:
+        vocabulary, rules = self.tokenizer.vocabulary_hash, self.tokenizer.rules
+        return self.inputs | {"vocabulary_hash": vocabulary, "tokenizer_rules": rules}
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        super().save(weights, folder)
+        self.tokenizer.save(folder)
+
     def scoring_model(self) -> Model:
         model = Model(self.config)
         fresh = model.load(self.weights)
-        if self.change:
-            self.change.remake(model)
-            fresh = []
+        self.alter(model)
         needed = [name for name in fresh if not name.startswith(("word_head", "region_head"))]
-        if needed:
+        if needed and not self.change:
             keys = [key for name in needed for key in released_keys(name, self.config.two_stream)]
             raise InputError(
                 f"{self.source} cannot score, since it lacks {', '.join(keys)}. "
@@ -80,21 +74,6 @@ class Checkpoint:
 
 def tokenizer_loader(name_or_dir: str | Path) -> Callable[[], Tokenizer]:
     return functools.cache(lambda: Tokenizer.load(name_or_dir))
-
-
-def save_checkpoint(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: Path) -> None:
-    """Writes `weights` with everything else that `checkpoint` says of them."""
-    description = {
-        **checkpoint.inputs,
-        "vocabulary_hash": checkpoint.tokenizer.vocabulary_hash,
-        "tokenizer_rules": checkpoint.tokenizer.rules,
-        "feature_source": checkpoint.feature_source,
-        "model": asdict(checkpoint.config),
-    }
-    if checkpoint.experiment:
-        description["experiment"] = asdict(checkpoint.experiment)
-    write_folder(folder, description, weights)
-    checkpoint.tokenizer.save(folder)
 
 
 def load_checkpoint(
@@ -117,7 +96,8 @@ def load_checkpoint(
     sizes = replace(sizes, two_stream=two_stream, answers=len(state.get(ANSWER_BIAS, ())))
     weights = import_weights(state, sizes, path)
     features = VISUAL_GENOME if two_stream else None
-    return Checkpoint(str(path), sizes, weights, tokenizer_loader(text_encoder), features)
+    tokenizer = tokenizer_loader(text_encoder)
+    return Checkpoint(str(path), sizes, weights, tokenizer, feature_source=features)
 
 
 def load_any(name: str, flag: str) -> Checkpoint:
@@ -155,39 +135,29 @@ def read_config(path: Path) -> EncoderConfig:
 
 
 def _load_folder(folder: Path, recipe: Code) -> Checkpoint:
-    description = describe(folder)
-    if description is None:
+    if (about := describe(folder)) is None:
         raise InputError(
             f"{folder} is not a vlfast checkpoint. Name a run's best/ or last/ folder or a "
             "released file; a transformers model goes to --text-encoder."
         )
-    if description.get("method") == "vcr":
+    if about.method and about.model and "hidden_size" not in about.model:
         raise InputError(
-            f"{folder} holds a TAB-VCR or R2C model, not a BERT. Use it with VCR shards, in "
-            "evaluate or a tabvcr or r2c recipe."
+            f"{folder} holds a {about.method} model, not a BERT. Use it with {about.method} "
+            "shards, in evaluate or in a recipe of the kind that trained it."
         )
-    config = EncoderConfig.from_json(description.pop("model", None), folder / CONFIG)
-    try:
-        experiment = msgspec.convert(description.pop("experiment", None), Experiment | None)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{folder}/config.json: {error}. Copy the checkpoint again.") from None
-    weights = read_tensors(folder / WEIGHTS)
-    with torch.device("meta"):  # the config may declare any size
-        wrong = unlike(dict(Model(config).named_parameters()), weights)
-    if change := Change.of(experiment, recipe, folder, weights):
-        weights = {name: tensor for name, tensor in weights.items() if name not in wrong}
-    elif wrong:
-        raise InputError(
-            f"{folder}/model.safetensors does not match its config.json. Missing, unexpected or "
-            f"misshapen: {', '.join(wrong)}. Copy the checkpoint again."
-        )
-    vocabulary_hash = description.pop("vocabulary_hash", None)
-    rules = description.pop("tokenizer_rules", None)
-    feature_source = description.pop("feature_source", None)
-    checkpoint = Checkpoint(
-        str(folder), config, weights, tokenizer_loader(folder), feature_source, description
+    config, inputs = EncoderConfig.from_json(about.model, folder / CONFIG), dict(about.details)
+    vocabulary_hash, rules = (inputs.pop(n, None) for n in ("vocabulary_hash", "tokenizer_rules"))
+    saved = Checkpoint.read(
+        folder, about, recipe, config, load_tokenizer=tokenizer_loader(folder), inputs=inputs
     )
-    tokenizer = checkpoint.tokenizer
-    if tokenizer.vocabulary_hash != vocabulary_hash or tokenizer.differences(rules):
+    with torch.device("meta"):  # the config may declare any size
+        expected = dict(Model(config).named_parameters())
+    if saved.change:
+        altered = misfits(expected, saved.weights)
+        saved = replace(saved, weights={n: w for n, w in saved.weights.items() if n not in altered})
+    else:
+        message = f"{folder / WEIGHTS} does not match its {CONFIG}. {COPY_AGAIN}"
+        require_fit(expected, saved.weights, message)
+    if saved.tokenizer.vocabulary_hash != vocabulary_hash or saved.tokenizer.differences(rules):
         raise InputError(f"{folder} holds another tokenizer than it was trained with. Restore it.")
-    return replace(checkpoint, experiment=experiment, change=change)
+    return saved

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vlfast.data.text.tokenizer import Tokenizer
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.config import EncoderConfig
 from vlfast.models.model import Model
 
@@ -67,8 +67,8 @@ def write_random(
     model = Model(config)
     model.load({}, deviation)
     source = FEATURE_SOURCE if config.two_stream else None
-    checkpoint = Checkpoint("demo", config, model.state_dict(), lambda: tokenizer, source)
-    save_checkpoint(checkpoint, checkpoint.weights, folder / "untrained")
+    checkpoint = Checkpoint("demo", config, {}, lambda: tokenizer, feature_source=source)
+    checkpoint.save(model.state_dict(), folder / "untrained")
     return folder / "untrained"
 
 

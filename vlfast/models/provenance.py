@@ -27,8 +27,7 @@ def adapt(checkpoint: Checkpoint, split: Split) -> Checkpoint:
             checkpoint, stale = replace(checkpoint, config=config), [*VOCABULARY_WEIGHTS]
     if _feature_mismatch(checkpoint, split):
         checkpoint, stale = with_features(checkpoint, split), [*stale, *FEATURE_WEIGHTS]
-    weights = {n: w for n, w in checkpoint.weights.items() if not n.startswith(tuple(stale))}
-    return replace(checkpoint, weights=weights)
+    return checkpoint.without(stale)
 
 
 def with_features(checkpoint: Checkpoint, split: Split) -> Checkpoint:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlfast.checkpoint.fit import require_fit
 from vlfast.console import say
-from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
 from vlfast.models.encoder import SEGMENTS
 from vlfast.models.model import INITIAL_DEVIATION, Model
@@ -49,6 +49,7 @@ _TABLES = {
 }
 
 _UNRELEASED_HEADS = "answer_head", "inconsistency_head"
+_BODY = "bert.encoder.", "bert.embeddings.", "bert.v_"  # where no key may be left over
 _SEP_ROWS = 50
 
 # Stored by the released code, but tied to another weight, never read, or another task's head.
@@ -126,26 +127,17 @@ def import_weights(
     present |= {"encoder", "text_pooler", "vision_pooler"} if config.two_stream else {"encoder"}
     keys = {name: keys[name] for name in keys if _part(name) in present}
 
-    problems = []
+    expected: dict[str, Tensor] = {}
     for name in keys:
-        for key in keys[name]:
-            shape = list(parameters[name].shape)
-            if shape:
-                share = shape[0] // len(keys[name])
-                shape[0] = {TOKEN_TYPES: 2, EXTENSION: SEGMENTS - 2}.get(key, share)
-            if key not in state:
-                problems.append(f"{key} is missing")
-            elif list(state[key].shape) != shape:
-                problems.append(f"{key} is {list(state[key].shape)}, not {shape}")
-    used = {key for group in keys.values() for key in group}
-    extra = sorted(key for key in state.keys() - used if not _UNUSED.match(key))
-    stray = ("bert.encoder.", "bert.embeddings.", "bert.v_")
-    problems += [f"{key} has no place in the model" for key in extra if key.startswith(stray)]
-    if problems:
-        raise InputError(
-            f"{source} does not fit the model. If it is not of the published size, give its JSON "
-            "config (--model-config).\n  " + "\n  ".join(problems)
-        )
+        expected |= _released_parts(name, parameters[name], config.two_stream)
+    extra = sorted(key for key in state.keys() - expected.keys() if not _UNUSED.match(key))
+    stray = {key for key in extra if key.startswith(_BODY)}
+    require_fit(
+        expected,
+        {key: state[key] for key in state if key in expected or key in stray},
+        f"{source} does not fit the model. If it is not of the published size, give its JSON "
+        "config (--model-config).",
+    )
     if extra:
         say(f"{source}: ignoring {', '.join(extra)}.")
     return {
@@ -158,11 +150,8 @@ def export_weights(weights: Mapping[str, Tensor], config: EncoderConfig) -> dict
     """VisDial-BERT's whole state dict, with zeros for the parameters that it never reads."""
     state: dict[str, Tensor] = {}
     for name, tensor in weights.items():
-        if _part(name) in _UNRELEASED_HEADS:
-            continue
-        keys = released_keys(name, config.two_stream)
-        parts = tensor.split([2, SEGMENTS - 2]) if EXTENSION in keys else tensor.chunk(len(keys))
-        state |= zip(keys, parts, strict=True)
+        if _part(name) not in _UNRELEASED_HEADS:
+            state |= _released_parts(name, tensor, config.two_stream)
 
     state["cls.predictions.decoder.weight"] = weights["encoder.text_embedding.words"]
     state["bert.embeddings.sep_embeddings.weight"] = torch.zeros(_SEP_ROWS, config.hidden_size)
@@ -179,6 +168,13 @@ def export_config(config: EncoderConfig) -> dict[str, Any]:
     names = names[: names.index("answers" if config.two_stream else "two_stream")]
     sizes = {name: values[name] for name in names if not isinstance(values[name], bool)}
     return sizes | {"hidden_act": "gelu", "type_vocab_size": 2}
+
+
+def _released_parts(name: str, tensor: Tensor, two_stream: bool) -> dict[str, Tensor]:
+    if len(keys := released_keys(name, two_stream)) == 1:
+        return {keys[0]: tensor}
+    parts = tensor.split([2, SEGMENTS - 2]) if EXTENSION in keys else tensor.chunk(len(keys))
+    return dict(zip(keys, parts, strict=True))
 
 
 def _part(name: str) -> str:

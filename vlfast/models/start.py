@@ -29,13 +29,6 @@ def load_start(recipe: EncoderRecipe) -> Checkpoint:
     return replace(start, stored=() if start.change else tuple(start.weights))
 
 
-def load_resumed(recipe: EncoderRecipe, last: Path) -> Checkpoint:
-    start = load_checkpoint(last, recipe=recipe)
-    if start.experiment:
-        start.experiment.note_edits(type(recipe), last)
-    return start
-
-
 def start_for(split: Split, recipe: EncoderRecipe, images: bool | None, reset: bool) -> Checkpoint:
     """`load_start`, with or without a second stream if `images` says, and suited to the split.
 
@@ -63,9 +56,8 @@ def with_heads(start: Checkpoint, answers: int = 0, inconsistency: bool = False)
     }
     heads = tuple(head for head in differ if differ[head])
     return replace(
-        start,
+        start.without(heads),
         config=replace(start.config, answers=answers, inconsistency_head=inconsistency),
-        weights={n: w for n, w in start.weights.items() if not n.startswith(heads)},
         change=start.change and replace(start.change, left_out=start.change.left_out + heads),
     )
 

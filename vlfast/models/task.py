@@ -1,16 +1,15 @@
 """What every method that trains the encoder gives the loop, short of its batches and losses."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
 from vlfast.engine.device import choose_device, compute_dtype
-from vlfast.engine.experiment import Experiment, capturable
+from vlfast.engine.experiment import capturable
 from vlfast.engine.task import Group, Splits
-from vlfast.models.checkpoint import Checkpoint, save_checkpoint
+from vlfast.models.checkpoint import Checkpoint
 from vlfast.models.released import decays
 from vlfast.models.settings import EncoderRecipe
 from vlfast.models.splitting import row_budget
@@ -32,7 +31,7 @@ class EncoderTask(Generic[R]):
         device = choose_device(recipe.device)
         model = starting_model(start, recipe.seed, recipe.dropout)
         before = {p.requires_grad_(trains(name)): name for name, p in model.named_parameters()}
-        (start.change.remake if start.change else recipe.change_model)(model)
+        start.alter(model, recipe)
         self._groups = {}
         for name, parameter in model.named_parameters():
             known = before.get(parameter)  # None if an experiment added it
@@ -42,8 +41,7 @@ class EncoderTask(Generic[R]):
         self._dtype = compute_dtype(recipe.precision, device)
         masked = getattr(recipe, "token_mask_rate", 0.0)
         self.max_rows = recipe.max_rows or row_budget(self.model, self._dtype, True, masked)
-        experiment = Experiment.of(recipe)
-        self.description = replace(start, weights={}, change=None, experiment=experiment)
+        self.description = start.trained_by(recipe)
 
     def compute_parameters(self) -> list[nn.Parameter]:
         return self.model.compute_parameters()
@@ -52,7 +50,7 @@ class EncoderTask(Generic[R]):
         return self._groups[name]
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self.description, weights, folder)
+        self.description.save(weights, folder)
 
     def _rate(self, name: str) -> float:
         """A parameter's peak rate."""

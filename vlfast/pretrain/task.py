@@ -9,14 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from vlfast.arrays import Indices
+from vlfast.checkpoint.saved import resume_or_start
 from vlfast.data.reader import Split
 from vlfast.data.sources import VISUAL_GENOME
 from vlfast.engine.experiment import method_name
 from vlfast.engine.task import Splits
-from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.packing import Chunk
 from vlfast.models.region_limit import PUBLISHED_ROWS, most_rows
-from vlfast.models.start import load_resumed, start_for, with_heads, with_inputs
+from vlfast.models.start import start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
 from vlfast.pretrain.sentences import SentenceReader
 from vlfast.pretrain.settings import LIMITS, VQA, Limits, PretrainRecipe
@@ -34,7 +35,7 @@ class SentenceTask(EncoderTask[R]):
     def __init__(self, recipe: R, resume: Path | None = None) -> None:
         self.method = method_name(recipe)
         split, val = splits = Splits.open(recipe, self.method)
-        start = load_resumed(recipe, resume) if resume else self._start(recipe, split)
+        start = resume_or_start(recipe, resume, load_checkpoint, lambda: self._start(recipe, split))
         self.reader = self._reader(split, start)
         self.val_reader = self._reader(val, start) if val else None
         self.shard_source = split

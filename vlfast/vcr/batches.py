@@ -19,7 +19,7 @@ from vlfast.engine.loader import staging
 from vlfast.models.packing import bucket
 from vlfast.ops.lstm import Envelope, Packing
 from vlfast.vcr.annotations import CHOICES, TASKS
-from vlfast.vcr.checkpoint import Description
+from vlfast.vcr.checkpoint import Checkpoint
 from vlfast.vcr.model_inputs import Inputs, Text, starts
 from vlfast.vcr.settings import Subtask
 
@@ -45,13 +45,13 @@ class ItemReader:
     """`bucketed` adds filler so that batches take few distinct shapes, as CUDA graphs need."""
 
     def __init__(
-        self, split: Split, task: Subtask, description: Description, bucketed: bool = False
+        self, split: Split, task: Subtask, checkpoint: Checkpoint, bucketed: bool = False
     ) -> None:
-        self.split, self.task, self.config = split, task, description.model
+        self.split, self.task, self.config = split, task, checkpoint.config
         self.table = {name: column.astype(np.int64) for name, column in split.items[task].items()}
         self.items = np.arange(len(self.table["sample"]))
         self.word_counts = self.table["lengths"].sum(1)
-        self._row_counts = self.table["rows" if description.new_tags else "attribute_rows"]
+        self._row_counts = self.table["rows" if checkpoint.new_tags else "attribute_rows"]
         self._resident: tuple[Tensor, Tensor] | None = None
 
         split.hold(*SMALL_MEMBERS)

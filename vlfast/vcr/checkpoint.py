@@ -3,27 +3,23 @@
 Both hold the released state dict, unless an experiment changed the model.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from vlfast.checkpoint.change import Change, Code
-from vlfast.checkpoint.files import (
-    CONFIG,
-    WEIGHTS,
-    describe,
-    find_checkpoint,
-    read_tensors,
-    write_folder,
-)
-from vlfast.data.files.documents import read_json
+from vlfast.checkpoint.change import Code
+from vlfast.checkpoint.description import CONFIG, COPY_AGAIN, describe, find_checkpoint
+from vlfast.checkpoint.files import read_tensors
+from vlfast.checkpoint.fit import require_fit
+from vlfast.checkpoint.saved import SavedModel
 from vlfast.data.sources import RELEASED_EMBEDDINGS, VISUAL_GENOME
 from vlfast.engine.device import choose_device
-from vlfast.engine.experiment import Experiment
+from vlfast.engine.experiment import convert
+from vlfast.engine.settings import Training
 from vlfast.errors import InputError
 from vlfast.vcr.cnn.config import CANVAS, image_source
 from vlfast.vcr.model import Config, Model, TabVcr
@@ -32,41 +28,42 @@ from vlfast.vcr.released import UNUSED, released_config, released_key, released_
 from vlfast.vcr.settings import METHOD, Subtask
 
 
-@dataclass(frozen=True)
-class Description:
-    """What a model's weights assume of their inputs."""
-
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(SavedModel[Config]):
     task: Subtask | None  # a released file does not say
     new_tags: bool
-    feature_source: str | None
     embedding_source: str
-    model: Config
     # As the flags of `python -m vlfast.shard vcr`:
     distinct_names: bool = False
     relaxed_matching: bool = False
     detector: str | None = None  # of the new tags, unless it is the features' source too
-    experiment: Experiment | None = None  # the user's own code that trained it
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    source: str  # where it came from, for messages
-    description: Description
-    weights: dict[str, Tensor] = field(default_factory=dict)  # under our names
-    change: Change | None = None
 
     @property
     def released(self) -> bool:
-        return self.description.task is None
+        return self.task is None
 
-    def model(self, dropout: float = 0.0, object_dropout: float = 0.0) -> Model:
-        """Whatever `weights` lacks is initialised afresh."""
-        model = new_model(self.description.model, dropout, object_dropout)
-        if self.change:
-            self.change.remake(model)
-        else:
+    def details(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in _OWN}
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        changed = self.experiment and self.experiment.changed_by
+        super().save(weights if changed else released_state(weights, self.config), folder)
+
+    def model(
+        self, dropout: float = 0.0, object_dropout: float = 0.0, recipe: Training | None = None
+    ) -> Model:
+        model = new_model(self.config, dropout, object_dropout)
+        if not self.change:
             model.load_state_dict(model.state_dict() | self.weights)
+        self.alter(model, recipe)
         return model
+
+
+# The class's own fields, as config.json must have them.
+_OWN = fields(Checkpoint)[len(fields(SavedModel)) :]
+_Details = make_dataclass(
+    "_Details", [(one.name, one.type, field(default=one.default)) for one in _OWN]
+)
 
 
 def new_model(config: Config, dropout: float = 0.0, object_dropout: float = 0.0) -> Model:
@@ -83,53 +80,45 @@ def load_model(
     return load_checkpoint(Path(path), recipe).model().eval().to(choose_device(device))
 
 
-def save_checkpoint(description: Description, weights: dict[str, Tensor], folder: Path) -> None:
-    changed = description.experiment and description.experiment.changed_by
-    state = weights if changed else released_state(weights, description.model)
-    write_folder(folder, {"method": METHOD, **msgspec.to_builtins(description)}, state)
-
-
 def load_checkpoint(path: Path, recipe: Code = None) -> Checkpoint:
-    if (path := find_checkpoint(path)).is_dir():
-        description = _read_description(path)
-        state = read_tensors(path / WEIGHTS)
-        if change := Change.of(description.experiment, recipe, path, state):
-            return Checkpoint(str(path), description, state, change)
-    else:
-        state = {key.removeprefix("module."): value for key, value in read_tensors(path).items()}
-        config = released_config(state, path)
-        # Of the released models, only TAB-VCR was trained with new tags.
-        new_tags = config.head == "tabvcr" and not config.cnn
-        source = image_source(CANVAS) if config.cnn else VISUAL_GENOME
-        description = Description(None, new_tags, source, RELEASED_EMBEDDINGS, config)
-    return Checkpoint(str(path), description, _import_weights(state, description.model, path))
+    path = find_checkpoint(path)
+    saved = _read_folder(path, recipe) if path.is_dir() else _read_released(path)
+    if saved.change:
+        return saved
+    with torch.device("meta"):
+        plain = new_model(saved.config).state_dict()
+    keys = {name: released_key(name, saved.config) for name in plain}
+    require_fit(
+        {key: plain[name] for name, key in keys.items()},
+        saved.without([UNUSED]).weights,
+        f"{path} does not fit the {saved.config.head} model. Copy it again.",
+    )
+    return replace(saved, weights={name: saved.weights[key] for name, key in keys.items()})
 
 
-def _read_description(folder: Path) -> Description:
-    if (describe(folder) or {}).get("method") != METHOD:
+def _read_folder(folder: Path, recipe: Code) -> Checkpoint:
+    if not (about := describe(folder)) or about.method != METHOD:
         raise InputError(
             f"{folder} is not a TAB-VCR or R2C checkpoint. Name the best/ or last/ folder of a "
             "tabvcr or r2c run, or a released best.th itself."
         )
-    return read_json(folder / CONFIG, Description, "Copy the checkpoint again.")
+    try:
+        config, own = convert(about.model or None, Config), convert(about.details, _Details)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder / CONFIG}: {error}. {COPY_AGAIN}") from None
+    return Checkpoint.read(folder, about, recipe, config, **vars(own))
 
 
-def _import_weights(state: dict[str, Tensor], config: Config, path: Path) -> dict[str, Tensor]:
-    with torch.device("meta"):
-        expected = new_model(config).state_dict()
-    names = {released_key(name, config): name for name in expected}
-    shapes = {key: expected[name].shape for key, name in names.items()}
-    problems: dict[str, Iterable[str]] = {
-        "Missing": names.keys() - state.keys(),
-        "Unexpected": [key for key in state if key not in names and not key.startswith(UNUSED)],
-        "Misshapen": [
-            f"{key} is {list(state[key].shape)}, not {list(shape)}"
-            for key, shape in shapes.items()
-            if key in state and state[key].shape != shape
-        ],
-    }
-    if found := [f"{kind}: {', '.join(sorted(keys))}." for kind, keys in problems.items() if keys]:
-        raise InputError(
-            f"{path} does not fit the {config.head} model. {' '.join(found)} Copy it again."
-        )
-    return {name: state[key] for key, name in names.items()}
+def _read_released(path: Path) -> Checkpoint:
+    state = {key.removeprefix("module."): value for key, value in read_tensors(path).items()}
+    config = released_config(state, path)
+    return Checkpoint(
+        str(path),
+        config,
+        state,
+        method=METHOD,
+        task=None,
+        new_tags=config.head == "tabvcr" and not config.cnn,  # of the released models, it alone
+        feature_source=image_source(CANVAS) if config.cnn else VISUAL_GENOME,
+        embedding_source=RELEASED_EMBEDDINGS,
+    )

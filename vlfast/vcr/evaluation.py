@@ -25,7 +25,7 @@ def evaluate(split: Split, settings: VcrScoring) -> list[QuestionScores]:
     types = compute_dtype(settings.precision, device), quantised_format(settings.precision, device)
     for task, checkpoint in checkpoints:
         model = checkpoint.model().compute_in(*types)
-        reader = ItemReader(split, task, checkpoint.description)  # one pass: nothing stays resident
+        reader = ItemReader(split, task, checkpoint)  # one pass: nothing stays resident
         logits = score_items(model.eval().to(device), reader, settings)
         each.append(QuestionScores.of(logits, reader))
     return each
@@ -35,13 +35,12 @@ def _with_tasks(settings: VcrScoring) -> list[tuple[Subtask, Checkpoint]]:
     """Ours know their task. Released files take `subtask`, or the tasks left, the answer first."""
     subtask, new_tags = settings.subtask, settings.new_tags
     checkpoints = [load_checkpoint(path, settings.recipe) for path in settings.checkpoint]
-    known = [checkpoint.description.task for checkpoint in checkpoints]
+    known = [checkpoint.task for checkpoint in checkpoints]
     left = (task for task in ACCURACIES if task not in known)
     chosen = []
     for checkpoint in checkpoints:
-        own = checkpoint.description
-        tagged = own.new_tags if new_tags is None else new_tags
-        task = own.task or subtask or next(left, None)
+        tagged = checkpoint.new_tags if new_tags is None else new_tags
+        task = checkpoint.task or subtask or next(left, None)
         if task is None:
             raise InputError(
                 f"{checkpoint.source} does not record its task, and both have a model already. "
@@ -53,11 +52,11 @@ def _with_tasks(settings: VcrScoring) -> list[tuple[Subtask, Checkpoint]]:
                 f"{'with' if tagged else 'without'} new tags. Its position, --subtask and "
                 "--new-tags decide that."
             )
-            checkpoint = replace(checkpoint, description=replace(own, new_tags=tagged))
-        elif (subtask or task, tagged) != (task, own.new_tags):
+            checkpoint = replace(checkpoint, new_tags=tagged)
+        elif (subtask or task, tagged) != (task, checkpoint.new_tags):
             raise InputError(
-                f"{checkpoint.source} is the {task} model, with new_tags {own.new_tags}. Drop "
-                "--subtask and --new-tags, which describe released files."
+                f"{checkpoint.source} is the {task} model, with new_tags {checkpoint.new_tags}. "
+                "Drop --subtask and --new-tags, which describe released files."
             )
         chosen.append((task, checkpoint))
     return chosen

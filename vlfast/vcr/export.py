@@ -14,8 +14,8 @@ from vlfast.vcr.start import paper_sizes
 
 def export(folder: Path, out: Path) -> list[str]:
     """Returns notes on what the files cannot record of this model."""
-    checkpoint = load_checkpoint(folder)
-    about, config = checkpoint.description, checkpoint.description.model
+    saved = load_checkpoint(folder)
+    config = saved.config
     if not config.downsample:
         raise InputError(
             f"{folder} has no downsample net, so neither the authors' code nor vlfast could read "
@@ -27,7 +27,7 @@ def export(folder: Path, out: Path) -> list[str]:
             "authors' Base and R2C++ load one from best.th. Export a model that was trained on "
             "the attribute features, or with --layer4-rate."
         )
-    state = released_state(checkpoint.weights, config)
+    state = released_state(saved.weights, config)
     if config.cnn and (read := released_config(state, folder).cnn):
         ours, theirs = config.cnn.trunk_norm, read.trunk_norm
         if (ours == "batch") != (theirs == "batch"):  # the other two score alike
@@ -44,14 +44,14 @@ def export(folder: Path, out: Path) -> list[str]:
         if getattr(config, name) != getattr(paper, name)
     )
     notes = {
-        f"It is the {about.task} model, {'with' if about.new_tags else 'without'} new tags. Tell "
+        f"It is the {saved.task} model, {'with' if saved.new_tags else 'without'} new tags. Tell "
         "the authors' code so, or evaluate through --subtask and --new-tags.": True,
-        f"It was trained on {about.feature_source} features, but a released file means "
-        f"{features}.": about.feature_source != features,
-        f"It was trained on the embeddings {about.embedding_source}, but a released file means "
-        "the released ones.": about.embedding_source != RELEASED_EMBEDDINGS,
+        f"It was trained on {saved.feature_source} features, but a released file means "
+        f"{features}.": saved.feature_source != features,
+        f"It was trained on the embeddings {saved.embedding_source}, but a released file means "
+        "the released ones.": saved.embedding_source != RELEASED_EMBEDDINGS,
         "It was trained on shards made with --distinct-names or --relaxed-matching, which the "
-        "authors' code lacks.": about.distinct_names or about.relaxed_matching,
+        "authors' code lacks.": saved.distinct_names or saved.relaxed_matching,
         "Its sizes are not the paper's, which the authors' code builds before loading: "
         f"{sizes}.": bool(sizes),
         "The authors' code lacks its second LSTM, for queries.": not config.shared_encoder,

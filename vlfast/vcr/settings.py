@@ -110,7 +110,7 @@ class VcrRecipe(Training):
         return cross_entropy(logits, labels, reduction="none")
 
     def inherited(self, task: Any) -> dict[str, Any]:
-        model = task.description.model
+        model = task.description.config
         return {name: getattr(model, name) for name in SIZES if getattr(self, name) is None}
 
     def at_demo_scale(self) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
-from vlfast.vcr.checkpoint import Checkpoint, Description, load_checkpoint
+from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint
 from vlfast.vcr.cnn.config import CnnConfig, source_prefix
 from vlfast.vcr.model import Config
 from vlfast.vcr.provenance import adapt, for_split, require_match
@@ -17,12 +17,13 @@ R2C_MLP_WIDTH = 1024
 
 
 def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
-    """`--init` as the recipe describes it, or else a description with no weights."""
+    """`--init` as the recipe describes it, or else a model with no weights."""
     require_inputs(split)
     _require_resnet(recipe, split)
     if recipe.init is None:
-        blank = Description(recipe.subtask, recipe.new_tags, None, "", blank_config(recipe))
-        start = Checkpoint(str(split.folder), for_split(blank, split))
+        config, task, tags = blank_config(recipe), recipe.subtask, recipe.new_tags
+        blank = Checkpoint("", config, {}, task=task, new_tags=tags, embedding_source="")
+        start = replace(for_split(blank, split), source=str(split.folder))
         if recipe.cnn:
             from vlfast.vcr.cnn.start import with_resnet
 
@@ -30,23 +31,20 @@ def starting_checkpoint(recipe: VcrRecipe, split: Split) -> Checkpoint:
         return start
 
     start = loaded = load_checkpoint(recipe.init, recipe)
-    before = start.description
-    variant = {name: getattr(before.model, name) for name in _asked(recipe)}
-    if changes := _cnn_changes(before.model.cnn, recipe) or _changes(variant, recipe):
+    variant = {name: getattr(start.config, name) for name in _asked(recipe)}
+    if changes := _cnn_changes(start.config.cnn, recipe) or _changes(variant, recipe):
         raise InputError(
             f"{start.source} is another variant: {changes}. Pass its settings, or drop --init."
         )
     if start.released:
         say(f"{start.source} does not record its task: taking it as the {recipe.subtask} model.")
     elif not recipe.adapt and (
-        changes := _changes({"subtask": before.task, "new_tags": before.new_tags}, recipe)
+        changes := _changes({"subtask": start.task, "new_tags": start.new_tags}, recipe)
     ):
         raise InputError(
             f"{start.source} was trained on other inputs: {changes}. Pass its settings, or --adapt."
         )
-    start = replace(
-        start, description=replace(before, task=recipe.subtask, new_tags=recipe.new_tags)
-    )
+    start = replace(start, task=recipe.subtask, new_tags=recipe.new_tags)
     if recipe.adapt:
         start = adapt(start, split)
         if reset := sorted(loaded.weights.keys() - start.weights.keys()):

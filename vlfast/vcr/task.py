@@ -1,23 +1,23 @@
 """VCR as the training loop sees it: a model, batches, a loss and an accuracy."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from vlfast.arrays import Indices
+from vlfast.checkpoint.saved import resume_or_start
 from vlfast.console import say, say_once
 from vlfast.data.reader import Split
 from vlfast.engine.device import choose_device, spare_bytes
-from vlfast.engine.experiment import Experiment, capturable
+from vlfast.engine.experiment import capturable
 from vlfast.engine.task import Group, Pass, Splits, summed_loss
 from vlfast.errors import InputError
 from vlfast.ops.dispatch import use_kernel
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.batches import Batch, ItemReader
-from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from vlfast.vcr.checkpoint import Checkpoint, load_checkpoint
 from vlfast.vcr.evaluation import validation
 from vlfast.vcr.model_inputs import Inputs
 from vlfast.vcr.provenance import require_match
@@ -34,14 +34,14 @@ class VcrTask:
         self.recipe = recipe
         device = choose_device(recipe.device)
         split, val = splits = Splits.open(recipe, METHOD)
-        start = load_checkpoint(resume, recipe) if resume else starting_checkpoint(recipe, split)
-        if resume and start.description.experiment:
-            start.description.experiment.note_edits(type(recipe), resume)
-        self.description = replace(start.description, experiment=Experiment.of(recipe))
+        start = resume_or_start(
+            recipe, resume, load_checkpoint, lambda: starting_checkpoint(recipe, split)
+        )
+        self.description = start.trained_by(recipe)
         # A CNN's step is bound by its arithmetic, and filler boxes would enter its batch norms.
         self.graphed = (
             capturable(recipe)
-            and not self.description.model.cnn
+            and not start.config.cnn
             and use_kernel("graphs", torch.empty(0, device=device))
         )
         self.reader = self._labelled(split, start, self.graphed)
@@ -50,10 +50,7 @@ class VcrTask:
         self.validation = self._labelled(val, start) if val else None
 
         torch.manual_seed(recipe.seed)
-        model = start.model(recipe.dropout, recipe.object_dropout)
-        if not start.change:
-            recipe.change_model(model)
-        self.model = model.to(device)
+        self.model = start.model(recipe.dropout, recipe.object_dropout, recipe).to(device)
         self._keep_resident(device)
         self.shard_source = None if self.reader.resident else split
 
@@ -91,12 +88,12 @@ class VcrTask:
         return validation(score_items(self.model, self.validation, self.recipe), self.validation)
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        save_checkpoint(self.description, weights, folder)
+        self.description.save(weights, folder)
 
     def _labelled(self, split: Split, start: Checkpoint, bucketed: bool = False) -> ItemReader:
         require_match(start, split)
         require_labels(split)
-        return ItemReader(split, self.recipe.subtask, start.description, bucketed)
+        return ItemReader(split, self.recipe.subtask, start, bucketed)
 
     def _keep_resident(self, device: torch.device) -> None:
         if self.recipe.resident == "never":

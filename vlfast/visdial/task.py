@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlfast.arrays import Indices
+from vlfast.checkpoint.saved import resume_or_start
 from vlfast.console import say
 from vlfast.data.reader import Split
 from vlfast.engine.experiment import overrides
 from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
-from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.examples import Piece
 from vlfast.models.losses import divergence, word_loss
 from vlfast.models.packing import SIZE_STEPS, Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.splitting import split_rounds
-from vlfast.models.start import TEXT_WEIGHTS, load_resumed, start_for, with_heads, with_inputs
+from vlfast.models.start import TEXT_WEIGHTS, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
 from vlfast.visdial import corruption
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
@@ -47,7 +48,7 @@ class RoundBatch:
 class VisDialTask(EncoderTask[VisDialRecipe]):
     def __init__(self, recipe: VisDialRecipe, resume: Path | None = None) -> None:
         split, val = splits = Splits.open(recipe, METHOD)
-        start = load_resumed(recipe, resume) if resume else _start(recipe, split)
+        start = resume_or_start(recipe, resume, load_checkpoint, lambda: _start(recipe, split))
         require_match(start, split)
         self.inputs = InputSettings.of(start.inputs)
         self.reader = RoundReader.of(split, start)

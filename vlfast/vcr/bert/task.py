@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlfast.arrays import Indices
+from vlfast.checkpoint.saved import resume_or_start
 from vlfast.engine import ranks
 from vlfast.engine.scoring import score_groups
 from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
+from vlfast.models.checkpoint import load_checkpoint
 from vlfast.models.examples import epoch_key
 from vlfast.models.inputs import Inputs
 from vlfast.models.losses import ranking_score, word_loss
 from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.splitting import split_rounds
-from vlfast.models.start import load_resumed, load_start, with_heads, with_inputs
+from vlfast.models.start import load_start, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
 from vlfast.vcr.annotations import CHOICES
 from vlfast.vcr.bert.pairs import ADAPTED, pack_pairs
@@ -37,7 +39,9 @@ class PairBatch:
 class BertTask(EncoderTask[BertRecipe]):
     def __init__(self, recipe: BertRecipe, resume: Path | None = None) -> None:
         split, val = splits = Splits.open(recipe, METHOD)
-        start = load_resumed(recipe, resume) if resume else with_heads(load_start(recipe))
+        start = resume_or_start(
+            recipe, resume, load_checkpoint, lambda: with_heads(load_start(recipe))
+        )
         self.reader = PairReader(split, start)
         names = split.manifest.details["distinct_names"]
         start = with_inputs(start, recipe, {ADAPTED: True, "distinct_names": names})

@@ -12,7 +12,7 @@ from vlfast.vcr.settings import VcrRecipe
 
 def with_resnet(start: Checkpoint, recipe: VcrRecipe, split: Split) -> Checkpoint:
     """Adds ImageNet weights: by default, those that made the split's features."""
-    cnn = start.description.model.cnn
+    cnn = start.config.cnn
     assert cnn is not None
     if (name := recipe.resnet_weights or split.manifest.details["resnet_weights"]) is None:
         raise InputError(
@@ -26,6 +26,5 @@ def with_resnet(start: Checkpoint, recipe: VcrRecipe, split: Split) -> Checkpoin
             "other --resnet-weights."
         )
     cnn = replace(cnn, stem_width=resnet.config.stem_width)
-    description = replace(start.description, model=replace(start.description.model, cnn=cnn))
     weights = {f"cnn.{key}": weight for key, weight in resnet.weights.items()}
-    return replace(start, description=for_split(description, split), weights=weights)
+    return for_split(replace(start, config=replace(start.config, cnn=cnn), weights=weights), split)

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlfast.checkpoint.files import read_tensors, unlike
+from vlfast.checkpoint.files import read_tensors
+from vlfast.checkpoint.fit import misfits
 from vlfast.data.files.documents import listing, read_json
 from vlfast.data.remote import hub
 from vlfast.errors import InputError
@@ -71,7 +72,7 @@ def load_resnet(name: str) -> ResNet:
         raise InputError(f"{name} has no conv1.weight. {EXPECTED}")
     with torch.device("meta"):
         expected = ObjectCnn(config).state_dict()
-    if wrong := [key for key in unlike(expected, weights) if not key.endswith(COUNTER)]:
+    if wrong := [key for key in misfits(expected, weights) if not key.endswith(COUNTER)]:
         raise InputError(
             f"{name} differs from ResNet-{config.depth} in {listing(wrong, 3)}. {EXPECTED}"
         )
