@@ -22,16 +22,16 @@ from vlfast.errors import InputError
 from vlfast.visdial.annotations import read_dialogs
 
 BATCHES = [
-    "data.features.IMAGES_AT_ONCE",
-    "data.conversion.TEXTS_AT_ONCE",
-    "data.conversion.SAMPLES_AT_ONCE",
+    "data.features.stored.IMAGES_AT_ONCE",
+    "data.sharding.TEXTS_AT_ONCE",
+    "data.sharding.SAMPLES_AT_ONCE",
     "visdial.annotations.DIALOGS_AT_ONCE",
     "visdial.sharding.CHUNK",
     "pretrain.sharding.LABELLED_AT_ONCE",
     "vcr.annotations.AT_ONCE",
-    "vcr.features.CHECKED_AT_ONCE",
-    "vcr.sharding.IMAGES_AT_ONCE",
-    "vcr.sharding.COUNTED_AT_ONCE",
+    "vcr.prepare.h5_files.CHECKED_AT_ONCE",
+    "vcr.prepare.samples.IMAGES_AT_ONCE",
+    "vcr.prepare.samples.COUNTED_AT_ONCE",
 ]
 
 

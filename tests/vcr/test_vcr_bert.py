@@ -198,7 +198,8 @@ def test_full_shards_and_resuming_change_no_bit(data, init, tmp_path):
 
     sources = Images("test", lambda image: (np.ones((1, 8)), None)), Embeddings("test", embed)
     write_vcr_split(tmp_path / "full", "train", random_questions(), TOKENIZER, *sources)
-    train("vcr_bert", recipe("vcr_bert", data, init, steps=6, out=tmp_path / "whole"))
+    whole = recipe("vcr_bert", data, init, steps=6, out=tmp_path / "whole")
+    train("vcr_bert", replace(whole, validate_start=False))  # or best/ could be the start
     parts = recipe("vcr_bert", tmp_path / "full", init, steps=6, out=tmp_path / "parts")
     assert train("vcr_bert", replace(parts, max_steps=2)) == {}  # there is no val split
     train("vcr_bert", parts)

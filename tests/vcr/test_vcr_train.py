@@ -239,7 +239,7 @@ def test_unsuitable_shards(data, shards, tiny, tmp_path):
         make_task(visdial_recipe("visdial_base", data, tiny))
 
 
-def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys):
+def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys, monkeypatch):
     def demo(name, out, *flags):
         return train(*parse_recipe(["--recipe", name, "--out", str(tmp_path / out), *flags]))
 
@@ -251,9 +251,7 @@ def test_the_demo_learns_untagged_nouns_from_new_tags(tmp_path, capsys):
     assert demo("tabvcr_answer", "with")["q_a"] > 0.8
     assert "this is the demo" in capsys.readouterr().err
     data = tmp_path / "with/demo/data"
-    for out in "without", "tabvcr_rationale", "r2c_answer", "r2c_rationale":
-        (tmp_path / out).mkdir()
-        (tmp_path / out / "demo").symlink_to(data.parent)  # saves writing the world again
+    monkeypatch.setattr("vlfast.vcr.demo.write_demo", lambda _: data)  # saves writing it again
     demo("tabvcr_answer", "without", "--no-new-tags")
     tagged, untagged = by_type("with"), by_type("without")
     assert min(tagged["what"], tagged["how"], untagged["how"]) > 0.9
