@@ -20,8 +20,8 @@ def setting(request, monkeypatch, tmp_path):
         pytest.skip("no GPU")
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
     from benchmarks.harness import Bench
+    from benchmarks.models.vcr_world import SPLIT, write_world
     from benchmarks.options import Options
-    from benchmarks.vcr_world import SPLIT, write_world
 
     def make(precision):
         bench = Bench(Options(device=request.param, size="tiny", precision=precision), tmp_path)
@@ -44,7 +44,7 @@ def setting(request, monkeypatch, tmp_path):
 
 
 def test_packed_batches_pass_the_checks_against_padded_ones(setting):
-    from benchmarks.vcr import Peer
+    from benchmarks.models.vcr import Peer
 
     bench, recipe = setting("bf16")
     peer = Peer(bench, recipe, packed=True)
@@ -54,7 +54,7 @@ def test_packed_batches_pass_the_checks_against_padded_ones(setting):
 
 
 def test_graphed_steps_in_bf16_follow_plain_adam(setting):
-    from benchmarks import vcr_stock
+    from benchmarks.models import vcr_stock
 
     bench, recipe = setting("bf16")
     task, items = VcrTask(recipe), torch.arange(recipe.batch_size).numpy()

@@ -39,9 +39,9 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        if self.target_value:
-            return self.value >= self.target_value
-        return self.ratio >= self.target_ratio if self.target_ratio else None
+        if not (self.target_value or self.target_ratio):
+            return None
+        return self.value >= (self.target_value or 0) and self.ratio >= (self.target_ratio or 0)
 
 
 def write_json(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:
@@ -56,14 +56,14 @@ def print_table(rows: list[Row], conditions: dict[str, Any]) -> None:
         words = title in ("case", "unit", "peer")
         table.add_column(title, justify="left" if words else "right", no_wrap=title != "peer")
     for row in rows:
-        target = f"{row.target_ratio:g}x" if row.target_ratio else _number(row.target_value)
+        targets = _number(row.target_value), f"{row.target_ratio:g}x" if row.target_ratio else ""
         table.add_row(
             row.name + (f" [{notes.index(row.note) + 1}]" if row.note else ""),
             _number(row.value),
             row.unit,
             _number(row.peer_value),
             f"{row.ratio:.2f}x",
-            target + {None: "", True: " met", False: " MISSED"}[row.met],
+            ", ".join(filter(None, targets)) + {None: "", True: " met", False: " MISSED"}[row.met],
             _number(row.peak_memory_gb),
             _number(row.useful_tflops),
             row.peer,

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 from benchmarks.checks import require
 from benchmarks.harness import Bench
+from benchmarks.models.training import recipe_for
 from benchmarks.report import Row
 from benchmarks.sizes import describe
-from benchmarks.training import recipe_for
 
 BUDGET_SECONDS = 30
 

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.checks import require_close
 from benchmarks.harness import Bench, Lap
+from benchmarks.models.scoring import scorer
 from benchmarks.report import Row
-from benchmarks.scoring import scorer
 from benchmarks.sizes import describe
 from benchmarks.world import ROUNDS, World
 from vlfast.visdial import Ranker

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.checks import flat, require_close
 from benchmarks.harness import Bench
+from benchmarks.models.text import transformers_bert
 from benchmarks.report import Row
 from benchmarks.sizes import describe
-from benchmarks.text import transformers_bert
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.loader import to_device
 from vlfast.vcr.bert.embedding import Embedder

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.padding import Padded
+from benchmarks.models.padding import Padded
 from vlfast.models.model import Model, Outputs
 
 NAME = "tuned stock PyTorch"

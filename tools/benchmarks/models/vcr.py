@@ -8,13 +8,13 @@ from dataclasses import asdict, replace
 import torch
 from torch import Tensor
 
-from benchmarks import vcr_stock
 from benchmarks.cases import VCR_TARGETS
 from benchmarks.checks import flat, require_close, require_scores
 from benchmarks.harness import Bench, Lap, Work
+from benchmarks.models import vcr_stock
+from benchmarks.models.training import updating
+from benchmarks.models.vcr_world import SPLIT, write_world
 from benchmarks.report import Row
-from benchmarks.training import updating
-from benchmarks.vcr_world import SPLIT, write_world
 from vlfast.data.order import Order
 from vlfast.engine.loader import to_device
 from vlfast.engine.updates import Updates

@@ -11,9 +11,9 @@ from scaling import cases
 from scaling.jobs import ROOT, Job
 
 from benchmarks.checks import require
+from benchmarks.commands.tsv import few_cores
 from benchmarks.harness import Bench
 from benchmarks.report import Row
-from benchmarks.tsv import few_cores
 from vlfast.data.manifest import MANIFEST
 
 # The command, what it counts, and how many.

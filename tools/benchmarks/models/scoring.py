@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from benchmarks import stock
 from benchmarks.cases import H100_TARGETS
 from benchmarks.checks import require_scores
-from benchmarks.flops import forward_flops
 from benchmarks.harness import Bench, Lap
-from benchmarks.padding import UNSPLIT, sorted_batches
+from benchmarks.models import stock
+from benchmarks.models.flops import forward_flops
+from benchmarks.models.padding import UNSPLIT, sorted_batches
 from benchmarks.report import Row
 from benchmarks.sizes import describe
 from vlfast.arrays import Indices

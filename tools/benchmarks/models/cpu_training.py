@@ -11,10 +11,10 @@ from dataclasses import replace
 import joblib
 import torch
 
-from benchmarks import stock, training
 from benchmarks.harness import Bench, Lap, Work
+from benchmarks.models import stock, training
+from benchmarks.models.scoring import scorer
 from benchmarks.report import Row
-from benchmarks.scoring import scorer
 from benchmarks.sizes import describe, text_model
 from vlfast import recipes
 from vlfast.console import say

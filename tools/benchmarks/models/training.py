@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import stock
 from benchmarks.cases import H100_TARGETS
 from benchmarks.checks import flat, require, require_close
-from benchmarks.flops import forward_flops
 from benchmarks.harness import Bench, Lap
-from benchmarks.padding import UNSPLIT, pad
+from benchmarks.models import stock
+from benchmarks.models.flops import forward_flops
+from benchmarks.models.padding import UNSPLIT, pad
 from benchmarks.report import Row
 from benchmarks.sizes import describe
 from vlfast import recipes

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import stock, training
 from benchmarks.harness import Bench
+from benchmarks.models import stock, training
 from benchmarks.report import Row
 from benchmarks.world import draw_lengths
 from vlfast import recipes

@@ -15,9 +15,9 @@ import torch
 from benchmarks.cases import H100_TARGETS
 from benchmarks.checks import require
 from benchmarks.harness import Bench
+from benchmarks.models.training import recipe_for, unit_of
 from benchmarks.report import Row
 from benchmarks.sizes import MINIMAL
-from benchmarks.training import recipe_for, unit_of
 from vlfast.arrays import Indices
 from vlfast.engine.loader import prefetch
 from vlfast.engine.updates import Updates

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from benchmarks.checks import flat, require_close
 from benchmarks.harness import Bench, Work
-from benchmarks.padding import Sequences
+from benchmarks.models.padding import Sequences
+from benchmarks.models.scoring import whole
 from benchmarks.report import Row
-from benchmarks.scoring import whole
 from vlfast.console import say
 from vlfast.engine.loader import to_device
 from vlfast.ops.attention import Projection, attention, co_attention, split_projection

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import runtimes
 from benchmarks.checks import require_close, require_scores
-from benchmarks.flops import forward_flops
 from benchmarks.harness import Bench, Work
-from benchmarks.padding import pad
+from benchmarks.models import runtimes
+from benchmarks.models.flops import forward_flops
+from benchmarks.models.padding import pad
+from benchmarks.models.scoring import scorer, whole
+from benchmarks.models.text import bert_scorer, transformers_bert
 from benchmarks.report import Row
-from benchmarks.scoring import scorer, whole
 from benchmarks.sizes import describe, text_model
-from benchmarks.text import bert_scorer, transformers_bert
 from vlfast.arrays import Indices
 from vlfast.models.model import Model
 from vlfast.ops.dispatch import kernels

@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import BertConfig, BertModel
 
 from benchmarks.checks import require_scores
-from benchmarks.flops import forward_flops
 from benchmarks.harness import Bench
-from benchmarks.padding import pad
+from benchmarks.models.flops import forward_flops
+from benchmarks.models.padding import pad
+from benchmarks.models.scoring import scorer, whole
 from benchmarks.report import Row
-from benchmarks.scoring import scorer, whole
 from benchmarks.sizes import describe
 from vlfast.arrays import Indices
 from vlfast.engine.loader import to_device

@@ -1,0 +1,1 @@
+"""The commands as users start them, and the readers and converters behind them."""

@@ -1,0 +1,1 @@
+"""Training and scoring with whole models, and the peers that they are timed against."""

@@ -1,0 +1,1 @@
+"""Single ops, each against the best stock PyTorch for it."""
