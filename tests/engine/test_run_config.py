@@ -81,3 +81,13 @@ def test_the_config_names_what_init_decided(launch, tmp_path):
     path.write_text(saved.replace("history_rounds = 2", "history_rounds = 5", 1))
     _, recipe = parse_recipe(["--config", str(path), "--out", str(tmp_path / "next")])
     assert (recipe.max_length, recipe.history_rounds) == (None, 5)
+
+
+@pytest.mark.parametrize("more", ["", "--text-encoder other"])
+def test_a_demo_resumes_though_its_config_names_no_text_encoder(tmp_path, monkeypatch, more):
+    monkeypatch.setattr("vlfast.visdial.demo.DIALOGS", {"train": 4, "val": 1})
+    for steps in 1, 2:
+        flags = f"--recipe visdial_fast --out {tmp_path} --max-steps {steps} {more}"
+        train(*parse_recipe(flags.split()))
+    assert [record["step"] for record in read_log(tmp_path)] == [1, 2]
+    assert "text_encoder" not in tomllib.loads((tmp_path / "config.toml").read_text())

@@ -23,7 +23,8 @@ class EncoderRecipe(Training):
 
     def unused(self) -> tuple[str, ...]:
         released = self.init and self.init.is_file() and self.init.name != "model.safetensors"
-        return ("text_encoder",) if self.init and not released else ()
+        reads = released if self.init else self.data  # a demo starts from weights of its own
+        return () if reads else ("text_encoder",)
 
     def inherited(self, task: Any) -> dict[str, Any]:
         model = task.description
