@@ -187,7 +187,7 @@ def test_every_pair_of_stages_chains_and_scores_or_is_refused(settings, data, tm
     for name in names:
         task = make_task(settings(name))
         task.save(task.model.state_dict(), saved := tmp_path / f"{name}_saved")
-        started = {later for later in names if works(settings(later, init=saved).task, None)}
+        started = {later for later in names if works(make_task, settings(later, init=saved))}
         methods = "visdial", "cc", "vqa", "vcr"
         scored = {one for one in methods if works(evaluated, saved, data[one], tmp_path / one)}
         if name == "tabvcr_answer":
