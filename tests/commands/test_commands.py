@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from vlfast.arguments import parse_recipe
+from vlfast.console import run_command
+from vlfast.train import train
+
 
 def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
@@ -60,10 +64,11 @@ def test_a_misplaced_address_is_not_repeated(arguments):
 
 
 @pytest.mark.parametrize("joint", [" ", "="])
-def test_data_takes_an_address_with_credentials(joint):
+def test_data_takes_an_address_with_credentials(joint, monkeypatch):
     data = f"--data{joint}https://user:hunter2@127.0.0.1/a".split()
-    result = python("-m", "vlfast.train", "--recipe", "visdial_dense", *data)
-    assert "--init RUN/best" in result.stderr  # a later check, which needs no server
+    monkeypatch.setattr(sys, "argv", ["train", "--recipe", "visdial_dense", *data])
+    with pytest.raises(SystemExit, match="--init RUN/best"):  # a later check, which needs no server
+        run_command(lambda: train(*parse_recipe(sys.argv[1:])))
 
 
 def test_sharding_imports_no_torch(golden, tmp_path):

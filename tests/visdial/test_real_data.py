@@ -42,7 +42,7 @@ def test_base_then_dense_in_shared_mode(data, real_data):
     common = ["--data", str(data), "--batch-size", "2", "--max-steps", "2", "--val-dialogs", "1"]
     base = ["--recipe", "visdial_base", "--text-encoder", ENCODER, "--attention", "shared"]
     train(*parse_recipe([*base, *common, "--out", str(data / "base")]))
-    dense = ["--recipe", "visdial_dense", "--init", str(data / "base/best")]
+    dense = ["--recipe", "visdial_dense", "--init", str(data / "base/best"), "--no-validate-start"]
     train(*parse_recipe([*dense, *common, "--out", str(data / "dense")]))
     assert read_log(data / "base")[0]["nsp_loss"] == pytest.approx(0.693, abs=0.1)
     assert [record["step"] for record in read_log(data / "dense")] == [1, 2]
