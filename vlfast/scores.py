@@ -112,6 +112,10 @@ class Scores(Outcome):
         """Of several files of the same items, the labels come from the one with the most."""
         return 0
 
+    def absent(self) -> NDArray[np.bool_]:
+        """Where the logits are -inf, since an item has fewer options than others."""
+        return np.zeros((), bool)
+
     def take(self, items: Array) -> Self:
         by_item = (name for name, axes in self._shapes().items() if axes[:1] == ("items",))
         return replace(self, arrays=self.arrays | {n: self.arrays[n][items] for n in by_item})
@@ -147,7 +151,8 @@ class Scores(Outcome):
             logits = self.arrays[task]
             if logits.dtype.kind != "f":
                 raise InputError(f"In {self.source}, {task} must hold floats. {EVALUATE_AGAIN}")
-            if len(broken := np.nonzero(~np.isfinite(logits))[0]):
+            wrong = np.where(self.absent(), logits != -np.inf, ~np.isfinite(logits))
+            if len(broken := np.nonzero(wrong)[0]):
                 raise InputError(
                     f"{self.source} has NaN or infinity for {ids[broken[0]]}. {EVALUATE_AGAIN}"
                 )
@@ -244,7 +249,8 @@ def ensemble(members: Sequence[S], weights: Sequence[float] = ()) -> S:
         if len(counted) == 1:
             mixed[task] = counted[0][0]  # as it is, since rounding could add ties
         elif counted:
-            mixed[task] = mix([(softmax(logits), share) for logits, share in counted])
+            logs = mix([(softmax(logits), share) for logits, share in counted])
+            mixed[task] = np.where(members[0].absent(), -np.inf, logs)
     return replace(members[0], arrays=members[0].arrays | mixed, source="the ensemble")
 
 

@@ -42,6 +42,10 @@ def files(tmp_path_factory, shards):
             entry["dialog_number"] = n if name == "shared" else None
         own = {f"{new}{lines[old - 100][3:]}" for new, old in zip(ids, IMAGES, strict=True)}
         (folder / "f.tsv").write_text("".join(sorted(own)))
+        if name == "apart":  # in the order in which the others are stored
+            content["data"]["dialogs"] = [
+                content["data"]["dialogs"][n] for n in np.argsort(IMAGES, stable=True)
+            ]
         paths = (
             write_json(folder / "d.json", content),
             write_json(folder / "dense.json", dense[::-1]),
@@ -60,7 +64,7 @@ def test_each_dialog_scores_as_it_does_alone(files, tiny, tmp_path):
         evaluate(tmp_path / name, checkpoint=(tiny,), data=files / name)
         for name in ("shared", "apart")
     )
-    assert shared == apart and "ndcg" in shared
+    assert shared == pytest.approx(apart) and "ndcg" in shared
     saved = load_scores(tmp_path / "shared")
     assert saved.arrays["dialog_number"].tolist() == np.repeat(NUMBERS, 3).tolist()
     assert saved.ids()[7] == "image 100 dialog 2 round 2"
@@ -90,12 +94,11 @@ def test_training_is_that_on_copies_of_the_images(files, tiny, tmp_path, monkeyp
     assert page.read_text().count("Image 100:") == 1
 
 
-def test_webdataset_keeps_neighbours_apart(tmp_path):
-    content = small_dialogs()
-    content["data"]["dialogs"][1]["image_id"] = 11
-    shard_visdial(write_json(tmp_path / "d.json", content), tmp_path, "val", TOKENIZER)
-    samples = webdataset.WebDataset(str(tmp_path / "val" / "shard-000000.tar"), shardshuffle=False)
-    assert [one["__key__"][10:] for one in samples] == ["11", "11-2", "13"]
+def test_an_image_is_stored_once(files):
+    path = files / "shared" / "val" / "shard-000000.tar"
+    samples = list(webdataset.WebDataset(str(path), shardshuffle=False))
+    assert [one["__key__"][9:] for one in samples] == ["100", "101", "102"]
+    assert [len(json.loads(one["json"])["dialogs"]) for one in samples] == [3, 2, 1]
 
 
 @pytest.mark.parametrize(

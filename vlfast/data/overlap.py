@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vlfast.console import say
-from vlfast.data.files.documents import listing
+from vlfast.data.files.documents import NAMED_IMAGES, listing
 from vlfast.data.reader import Split
 from vlfast.errors import InputError
 
@@ -20,7 +20,8 @@ def report_shared_images(train: Split, val: Split) -> None:
     for column in (name for name in COLUMNS if all(name in table for table in tables)):
         images = np.unique(tables[1][column])
         if len(shared := images[np.isin(images, tables[0][column])]):
-            which = f": {listing(shared.tolist(), 5)}" if column == "image_id" else ""
+            numbered = column == "image_id" and shared.max() < NAMED_IMAGES
+            which = f": {listing(shared.tolist(), 5)}" if numbered else ""
             say(
                 f"{len(shared):,} of the {len(images):,} images in {val.folder} are also in "
                 f"{train.folder}{which}. Scores on them overstate how well a model generalises."

@@ -41,6 +41,20 @@ class Example:
     image: Image | None
 
 
+def stack_options(
+    rounds: list[Indices], width: int = 0
+) -> tuple[Indices, NDArray[np.bool_] | None]:
+    """[rounds, `width` or the most options], filled up with 0, and where any such filler is."""
+    counts = np.array([len(one) for one in rounds])
+    width = width or counts.max()
+    if counts.min() == width:
+        return np.stack(rounds), None
+    absent = np.arange(width) >= counts[:, None]
+    table = np.zeros(absent.shape, rounds[0].dtype)
+    table[~absent] = np.concatenate(rounds)
+    return table, absent
+
+
 @dataclass(frozen=True)
 class Piece:
     """Some of a round's options."""

@@ -79,6 +79,8 @@ def pack(
             "predict_words": masking.predict_words,
         }
     packed = extension.pack_rounds(fields, shared, *specials, *rates, **bert_rule)
+    if bucketed and masking and len({piece.end - piece.first for piece in pieces}) > 1:
+        _add_filler_options(packed, shared)
 
     rows, words = size(len(packed["tokens"])), packed["text"]["labels"]
     own = _padded(packed["own"], rows) if shared else None
@@ -154,6 +156,17 @@ def _layout(stream: dict[str, Ints], rows: int, own: Ints | None, masked: int) -
         pooled=torch.from_numpy(stream["pooled"]),
         masked=_tensor(stream["masked"], masked),
     )
+
+
+def _add_filler_options(packed: dict[str, Any], shared: bool) -> None:
+    """Training rounds of different lengths get a few logits more, which no loss may read."""
+    options = bucket(len(packed["text"]["pooled"]), 2)
+    packed["option_images"] = _padded(packed["option_images"], options)
+    for stream in (packed[name] for name in (["text"] if shared else ["text", "vision"])):
+        stream["pooled"] = _padded(stream["pooled"], options)
+        if not shared and len(groups := stream["groups"]):  # each option is a sequence
+            empty = groups[-1:, [END, END, END, KEPT_END, KEPT_END]]
+            stream["groups"] = np.vstack([groups, empty.repeat(options - len(groups), 0)])
 
 
 def _plan(queries: Ints, keys: Ints, own: Ints | None, rows: int, key_rows: int) -> AttentionPlan:

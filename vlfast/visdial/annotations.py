@@ -44,12 +44,20 @@ class Dialogs:
     round_id: NDArray[np.int32]  # from 1, as submissions report it
     # Per scored round:
     scored: NDArray[np.int64]  # ascending indices of rounds
-    options: NDArray[np.int32]  # [scored, options], indices into answers
+    options: NDArray[np.int32]  # [scored, options], indices into answers, and then -1
     gt_index: NDArray[np.int32]  # or -1
+    rows: list[tuple[str, str | None]] | None = None  # of flat rows, each one's id and image
 
     @property
     def option_count(self) -> int:
+        """The most that a round has."""
         return self.options.shape[1]
+
+    @functools.cached_property
+    def option_counts(self) -> NDArray[np.int64]:
+        if self.rows is None:
+            return np.full(len(self.scored), self.option_count)
+        return (self.options >= 0).sum(1)
 
     @property
     def scored_starts(self) -> NDArray[np.int64]:
@@ -87,7 +95,8 @@ class Dialogs:
         return ids | {"round_id": self.scored_round_ids}
 
     @functools.cached_property
-    def _by_image(self) -> dict[int, list[int]]:
+    def by_image(self) -> dict[int, list[int]]:
+        """Each image's dialogs, in the order in which the file first has them."""
         places: dict[int, list[int]] = {}
         for dialog, image_id in enumerate(self.image_ids.tolist()):
             places.setdefault(image_id, []).append(dialog)
@@ -99,7 +108,7 @@ class Dialogs:
 
     def find(self, image_id: int, number: int | None, source: Path) -> int | None:
         """The dialog that an entry of `source` means, if it is here."""
-        places = self._by_image.get(image_id, [])
+        places = self.by_image.get(image_id, [])
         if number is None and len(places) > 1:
             raise InputError(
                 f"{self.path} has {len(places)} dialogs about image {image_id}, and {source} does "
@@ -125,9 +134,10 @@ class Dialogs:
             )
         ]
         for row in range(*self.scored.searchsorted([start, end])) if with_options else ():
-            options = [self.answers[option] for option in self.options[row].tolist()]
+            options = [self.answers[n] for n in self.options[row].tolist() if n >= 0]
             rounds[self.scored[row] - start]["options"] = options
         return {
+            **(dict(zip(("id", "image"), self.rows[dialog], strict=True)) if self.rows else {}),
             "image_id": self.image_ids.item(dialog),
             **({} if self.numbers is None else {"dialog_number": self.numbers.item(dialog)}),
             "caption": self.captions[dialog],

@@ -39,7 +39,7 @@ class Corruption:
         self._recipe, self._reader, self._items = recipe, reader, items
         table, least = reader.table, extension.LEAST_CORRUPTED_ROUNDS
         late = (table["round"] + 1 >= least) & (table["gt_index"] >= 0)
-        self._long = np.isin(table["sample"][items], table["sample"][late])
+        self._long = np.isin(reader.dialogs[items], reader.dialogs[late])
         if not self._long.any():
             raise InputError(
                 f"The inconsistency loss needs dialogs of {least} rounds, and "

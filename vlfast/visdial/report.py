@@ -65,6 +65,7 @@ def relevance_steps(relevance: Array) -> Array:
 def top_answers(scores: RoundScores) -> list[tuple[int, int, float]]:
     """The most relevant of the common answers: each one's number, count and mean relevance."""
     answers, relevance = scores.dense("option_text")[1].ravel(), scores.dense()[1].ravel()
+    answers, relevance = answers[answers >= 0], relevance[answers >= 0]
     counts, texts = np.bincount(answers), scores.text["answers"]
     means = np.bincount(answers, relevance) / np.maximum(counts, 1)
     common = np.flatnonzero(counts >= LEAST_OCCURRENCES).tolist()
@@ -124,8 +125,9 @@ def _by_relevance(models: Models) -> Iterator[Charts | Table]:
 def _top_answers(models: Models) -> Iterator[Table]:
     first, labels = models[0][1], [subject.label for subject, _ in models]
     (items, answers), texts = first.dense("option_text"), first.text["answers"]
+    real = answers >= 0
     ranks = [
-        _means(answers.ravel(), option_ranks(scores.arrays["scores"][items]).ravel(), len(texts))
+        _means(answers[real], option_ranks(scores.arrays["scores"][items])[real], len(texts))
         for _, scores in models
     ]
     rows = [
@@ -199,7 +201,7 @@ def _examples(models: Models) -> Section:
     head: Row = ["Question", "True answer", *(subject.label for subject, _ in models)]
     tables = [
         Table(
-            f"Image {dialog['image_id']}: {dialog['caption']}",
+            _title(dialog),
             head,
             [_turn(models, dialog, turn) for turn in dialog["dialog"]],
             folded=number > 1,
@@ -214,10 +216,18 @@ def _examples(models: Models) -> Section:
     return Section("Example dialogs", tables, note)
 
 
+def _title(dialog: dict[str, Any]) -> str:
+    if "id" not in dialog:
+        return f"Image {dialog['image_id']}: {dialog['caption']}"
+    image, caption = dialog["image"], dialog["caption"]
+    return f"Row {dialog['id']}" + f", image {image}" * bool(image) + f": {caption}" * bool(caption)
+
+
 def _turn(models: Models, dialog: dict[str, Any], turn: dict[str, Any]) -> Row:
     arrays = models[0][1].arrays
     wanted = dialog | turn
-    items = np.flatnonzero(np.all([arrays[n] == wanted.get(n) for n in IDS if n in arrays], 0))
+    names = ("id", "round_id") if "id" in arrays else IDS
+    items = np.flatnonzero(np.all([arrays[n] == wanted.get(n) for n in names if n in arrays], 0))
     row: list[str | Cell] = [f"{turn['round_id']}. {turn['question']}", turn["answer"] or ""]
     if not len(items):
         return row + [""] * len(models)

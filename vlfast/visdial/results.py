@@ -32,7 +32,8 @@ from vlfast.scores import (
 )
 from vlfast.visdial.annotations import dialog_name, read_dialogs
 from vlfast.visdial.dense import join_dense, read_dense
-from vlfast.visdial.submission import ranks_bytes, read_ranks
+from vlfast.visdial.stored import StoredRounds
+from vlfast.visdial.submission import ranks_bytes, read_ranks, row_ranks_bytes
 
 SMALL_MEMBERS = "relevance", "json", "tokens", "offsets"
 IDS = "image_id", "dialog_number", "round_id"  # the second only where dialogs share an image
@@ -48,6 +49,7 @@ class RoundScores(Scores):
     """`dense` is a round's row of `relevance` and `option_text`, or -1.
 
     `option_text` points into the text's `answers`, and its `dialogs` are the sampled examples.
+    Flat rows have an `id`, and an `option_count` unless all have as many options.
     """
 
     method, noun, logits = "visdial", "round", ("scores",)
@@ -67,25 +69,31 @@ class RoundScores(Scores):
         rows = np.full(len(scores), -1, np.int32)
         rows[dense] = np.arange(len(dense))
         answers: dict[str, int] = {}
-        option_text, hashes = [], np.zeros(len(scores), np.uint32)
+        option_text = np.full((len(dense), scores.shape[1]), -1, np.int32)
+        hashes, row_ids = np.zeros(len(scores), np.uint32), []
         for item, number in enumerate(table["round_id"].tolist()):
-            (turn,) = (turn for turn in dialog(item)["dialog"] if turn["round_id"] == number)
+            record = dialog(item)
+            (turn,) = (turn for turn in record["dialog"] if turn["round_id"] == number)
+            if "id" in record:
+                row_ids.append(record["id"])
             if "options" in turn:
                 hashes[item] = options_hash(turn["options"])
             if rows[item] >= 0:
-                option_text.append([answers.setdefault(o, len(answers)) for o in turn["options"]])
+                own = [answers.setdefault(option, len(answers)) for option in turn["options"]]
+                option_text[rows[item], : len(own)] = own
         answered = np.flatnonzero(table["gt_index"] >= 0)
         images, firsts = np.unique(table["image_id"][answered], return_index=True)
         examples = [dialog(item) for item in answered[firsts[sample(images.tolist())]].tolist()]
         # Shards keep the options' text of few dialogs, and a small part of a split may miss them.
         examples = [one for one in examples if any("options" in turn for turn in one["dialog"])]
-        shape = len(dense), scores.shape[1]
-        arrays = {name: table[name] for name in (*IDS, "gt_index") if name in table} | {
+        columns = *IDS, "gt_index", "option_count"
+        arrays = {name: table[name] for name in columns if name in table} | {
+            **({"id": np.array(row_ids)} if row_ids else {}),
             "scores": scores,
             "dense": rows,
             TEXT_HASH: hashes,
-            "relevance": np.asarray(relevance, np.float32).reshape(shape),
-            "option_text": np.array(option_text, np.int32).reshape(shape),
+            "relevance": np.asarray(relevance, np.float32).reshape(option_text.shape),
+            "option_text": option_text,
         }
         return cls(arrays, {"answers": list(answers), "dialogs": examples})
 
@@ -94,17 +102,18 @@ class RoundScores(Scores):
         if split not in _described or not np.array_equal(_described[split][0], items):
             _described[split] = items, cls._read(scores, split, items)
         _, earlier = _described[split]
-        return cls(earlier.arrays | {"scores": scores}, earlier.text)
+        scored = cls(earlier.arrays | {"scores": scores}, earlier.text)
+        places = split.items["rounds"].get("place")  # in the file, where that is another order
+        return scored if places is None else scored.take(places[items].argsort())
 
     @classmethod
     def _read(cls, scores: Array, split: Split, items: Array) -> Self:
         split.hold(*SMALL_MEMBERS)
-        table = {name: column[items] for name, column in split.items["rounds"].items()}
-        samples = table["sample"]
-        relevance = np.array(split.read_each(samples[table["dense"] > 0], "relevance"))
-        record = functools.lru_cache(1)(split.read_json)
-        scored = cls.of(scores, table, relevance, lambda item: record(samples.item(item)))
-        scored.arrays[TOKEN_HASH] = _token_hashes(split, table, scores.shape[1])
+        stored = StoredRounds(split)
+        table = {name: column[items] for name, column in stored.table.items()}
+        relevance = stored.relevance(items[table["dense"] > 0])
+        scored = cls.of(scores, table, relevance, stored.records(items))
+        scored.arrays[TOKEN_HASH] = _token_hashes(split, table, stored.option_counts[items])
         scored.text["built_options"] = split.manifest.details["built_options"]
         return scored
 
@@ -126,6 +135,8 @@ class RoundScores(Scores):
         return replace(scored, only_ranks=True)
 
     def ids(self) -> list[str]:
+        if "id" in self.arrays:
+            return self.arrays["id"].tolist()
         return [
             f"{dialog_name(image, dialog)} round {turn}" for image, dialog, turn in self._keys()
         ]
@@ -138,9 +149,15 @@ class RoundScores(Scores):
         return {
             "scores": ("items", "options"),
             **dict.fromkeys(("image_id", "round_id", "gt_index", "dense"), ("items",)),
-            **({"dialog_number": ("items",)} if "dialog_number" in self.arrays else {}),
+            **{n: ("items",) for n in ("dialog_number", "id", "option_count") if n in self.arrays},
             **dict.fromkeys(("relevance", "option_text"), ("dense", "options")),
         }
+
+    def option_counts(self) -> Array:
+        return self.arrays.get("option_count", np.full(len(self), self.arrays["scores"].shape[1]))
+
+    def absent(self) -> NDArray[np.bool_]:
+        return np.arange(self.arrays["scores"].shape[1]) >= self.option_counts()[:, None]
 
     def check(self) -> None:
         super().check()
@@ -157,6 +174,7 @@ class RoundScores(Scores):
         if own["scores"].shape != its["scores"].shape:
             return np.ones(len(self), bool)
         differ = own["gt_index"] != its["gt_index"]
+        differ |= self.option_counts() != other.option_counts()
         both = (own["dense"] >= 0) & (its["dense"] >= 0)
         one, two = (arrays["relevance"][arrays["dense"][both]] for arrays in (own, its))
         differ[both] |= (one != two).any(1)
@@ -188,10 +206,17 @@ class RoundScores(Scores):
     def derived(self) -> Files:
         if self.only_ranks:  # the user has that file
             return {}
-        return {RANKS: ranks_bytes(self._keys(), option_ranks(self.arrays["scores"]))}
+        ranks = option_ranks(self.arrays["scores"])
+        if "id" in self.arrays:
+            return {RANKS: row_ranks_bytes(self.ids(), ranks, self.option_counts())}
+        return {RANKS: ranks_bytes(self._keys(), ranks)}
 
     def explain(self, out: Path) -> None:
-        if not len(self.answered()):
+        if len(self.answered()):
+            return
+        if "id" in self.arrays:
+            say(f"These rows have no labels, and so no metrics. Their ranks are in {out / RANKS}.")
+        else:
             say(f"These rounds have no true answers. Submit {out / RANKS} to EvalAI.")
 
     def labelled(self) -> list[Array]:
@@ -200,13 +225,14 @@ class RoundScores(Scores):
         return [self.arrays["scores"], self.arrays["gt_index"], *dense]
 
 
-def _token_hashes(split: Split, table: dict[str, Array], options: int) -> NDArray[np.uint32]:
+def _token_hashes(split: Split, table: dict[str, Array], counts: Array) -> NDArray[np.uint32]:
     @functools.lru_cache(1)
     def text(sample: int) -> tuple[Array, Array]:
         return split.read(sample, "tokens").astype(np.int32), split.read(sample, "offsets")
 
     hashes = []
-    for number, first in zip(table["sample"].tolist(), table["first_option"].tolist(), strict=True):
+    columns = table["sample"], table["first_option"], counts
+    for number, first, options in zip(*(column.tolist() for column in columns), strict=True):
         tokens, offsets = text(number)
         bounds = offsets[first : first + options + 1]
         parts = bounds - bounds[0], tokens[bounds[0] : bounds[-1]]

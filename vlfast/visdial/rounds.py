@@ -18,6 +18,7 @@ from vlfast.models.examples import Example, Image, epoch_key, read_images
 from vlfast.models.region_limit import RegionLimit, most_rows
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.settings import PAPER_REGIONS, InputSettings, LongDialogs
+from vlfast.visdial.stored import StoredRounds
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,15 @@ def round_rules(
     }
 
 
-class RoundReader:
+class RoundReader(StoredRounds):
     def __init__(
         self, split: Split, inputs: InputSettings, config: EncoderConfig, tokenizer: Tokenizer
     ) -> None:
-        self.split, self.inputs, self.config, self.tokenizer = split, inputs, config, tokenizer
-        self.table = split.items["rounds"]
-        self.options: int = split.manifest.details["options"]
+        super().__init__(split)
+        self.inputs, self.config, self.tokenizer = inputs, config, tokenizer
         # A sample ends with its last round's options. Format 1 has no other check of the count.
         ends = split.rows("offsets")[self.table["sample"][-1:]] - 1
-        if (self.table["first_option"][-1:] + self.options != ends).any():
+        if (self.table["first_option"][-1:] + self.option_counts[-1:] != ends).any():
             raise InputError(
                 f"{split.folder / MANIFEST} is damaged: the rounds do not have {self.options} "
                 f"options. {DELETE_FIRST}"
@@ -85,8 +85,8 @@ class RoundReader:
         """The usable rounds. "discard" drops dialogs that outgrow the limit with their `answer`."""
         table, limit = self.table, self.inputs.max_length
         too_long = table["context_length"] + table[answer] + 1 > limit
-        dropped = np.unique(table["sample"][too_long & (long_dialogs == "discard")])
-        items = np.flatnonzero(usable & ~np.isin(table["sample"], dropped))
+        dropped = np.unique(self.dialogs[too_long & (long_dialogs == "discard")])
+        items = np.flatnonzero(usable & ~np.isin(self.dialogs, dropped))
         if not len(items):
             raise InputError(
                 f"Every dialog in {self.split.folder} is longer than {limit} tokens. "
@@ -103,62 +103,65 @@ class RoundReader:
         common = np.minimum(table["context_length"][items], limit).astype(np.int64)
         if self.config.two_stream:
             common += table["regions"][items].clip(0, inputs.max_regions)
-        own = np.minimum(table["option_tokens"][items], options * table["longest_option"][items])
-        return common * (1 if inputs.shared else options) + own + options
+        counts = np.minimum(self.option_counts[items], options)
+        own = np.minimum(table["option_tokens"][items], counts * table["longest_option"][items])
+        return common * (1 if inputs.shared else counts) + own + counts
 
     def read(
         self, items: Indices, sampling: Sampling | None = None, epoch: int = 0
     ) -> list[Example]:
         """Without `sampling`, every distinct option in file order."""
-        samples = self.table["sample"][items]
-        columns = (self.table[n][items].tolist() for n in ("round", "first_option", "gt_index"))
         first_key = epoch_key(sampling.seed, epoch) if sampling else 0
         requests = [
-            (*dialog, position, first, self.options, answer, first_key ^ item)
-            for item, dialog, position, first, answer in zip(
-                items.tolist(), self._dialogs(samples), *columns, strict=True
+            (*dialog, *question, first_key ^ item)
+            for item, dialog, question in zip(
+                items.tolist(), self._utterances(items), self._questions(items), strict=True
             )
         ]
         rules = round_rules(self.inputs, self.config, self.tokenizer, sampling)
         rounds = extension.build_rounds(requests, **rules)
-        images = self._images(samples, bool(sampling and sampling.classes))
+        images = self._images(items, bool(sampling and sampling.classes))
         return [Example(one, image) for one, image in zip(rounds, images, strict=True)]
 
     def read_corrupted(
         self, items: Indices, jumbled: bool, copies: int, seed: int, epoch: int
     ) -> list[Example]:
         """For each item, `copies` corruptions of its dialog, which must have enough rounds."""
-        table, first_key = self.table, epoch_key(seed, epoch)
-        samples = table["sample"][items]
-        starts, ends = (table["sample"].searchsorted(samples, side) for side in ("left", "right"))
+        first_key, dialogs = epoch_key(seed, epoch), self.dialogs
+        starts, ends = (dialogs.searchsorted(dialogs[items], side) for side in ("left", "right"))
         requests = []
         for item, dialog, start, end in zip(
-            items, self._dialogs(samples), starts, ends, strict=True
+            items, self._utterances(items), starts, ends, strict=True
         ):
-            columns = (table[n][start:end].tolist() for n in ("round", "first_option", "gt_index"))
-            answered = [
-                (position, first, self.options, answer)
-                for position, first, answer in zip(*columns, strict=True)
-                if answer >= 0
-            ]
+            answered = [one for one in self._questions(np.arange(start, end)) if one[-1] >= 0]
             requests.append((*dialog, answered, first_key ^ int(item)))
         rules = round_rules(self.inputs, self.config, self.tokenizer)
         del rules["sample"], rules["fit_answer"]
         rounds = extension.corrupt_dialogs(requests, jumbled, copies, **rules)
-        images = self._images(samples, False)
+        images = self._images(items, False)
         return [Example(one, images[number // copies]) for number, one in enumerate(rounds)]
 
-    def relevance(self, items: Indices) -> NDArray[np.float32]:
-        """[items, options] for dense rounds, in file order."""
-        rows = self.split.read_each(self.table["sample"][items], "relevance")
-        return np.array(rows, np.float32).reshape(len(items), self.options)
+    def _questions(self, items: Indices) -> list[tuple[int, int, int, int]]:
+        """Each round's place in its dialog, its first option there, its options and its answer."""
+        firsts = self.table["first_option"][items] - self.first_utterances[items]
+        rounds, answers = self.table["round"][items], self.table["gt_index"][items]
+        columns = rounds, firsts, self.option_counts[items], answers
+        return list(zip(*(column.tolist() for column in columns), strict=True))
 
-    def _dialogs(self, samples: Indices) -> list[tuple[Indices, Indices]]:
-        distinct, which = np.unique(samples, return_inverse=True)
+    def _utterances(self, items: Indices) -> list[tuple[Indices, Indices]]:
+        """The tokens and their offsets, from each round's caption on."""
+        distinct, which = np.unique(self.table["sample"][items], return_inverse=True)
         tokens, offsets = (self.split.read_each(distinct, name) for name in ("tokens", "offsets"))
-        return [(tokens[at], offsets[at]) for at in which.tolist()]
+        found = []
+        for at, first in zip(which.tolist(), self.first_utterances[items].tolist(), strict=True):
+            own, bounds = tokens[at], offsets[at]
+            if first:
+                own, bounds = own[bounds[first] :], bounds[first:] - bounds[first]
+            found.append((own, bounds))
+        return found
 
-    def _images(self, samples: Indices, classes: bool) -> Sequence[Image | None]:
+    def _images(self, items: Indices, classes: bool) -> Sequence[Image | None]:
         if not self.config.two_stream:
-            return [None] * len(samples)
+            return [None] * len(items)
+        samples = self.table["sample"][items]
         return read_images(self.split, samples, self.inputs.max_regions, classes)

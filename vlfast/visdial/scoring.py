@@ -1,5 +1,6 @@
 """Scores every option of many rounds."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from vlfast.arrays import Indices
 from vlfast.engine import ranks
 from vlfast.engine.scoring import score_groups
 from vlfast.errors import InputError
 from vlfast.metrics import round_metrics
-from vlfast.models.examples import Example
+from vlfast.models.examples import Example, stack_options
 from vlfast.models.losses import ranking_score
 from vlfast.models.model import Model
 from vlfast.models.packing import Chunk, pack
@@ -27,38 +29,47 @@ FIRST_ROWS = 32_768  # of the first group, which the GPU has to wait for
 class ScoringBatch:
     chunks: list[Chunk]
     slots: Tensor  # [rounds, options]: each option's place among the chunks' distinct options
+    absent: Tensor | None = None  # [rounds, options], where rounds have fewer options than others
 
     @classmethod
     def of(
         cls, examples: list[Example], shared: bool, max_rows: int, bucketed: bool = False
     ) -> "ScoringBatch":
         passes = split_rounds(examples, shared, max_rows)
-        slots = np.stack([example.round.slots for example in examples])
+        slots, absent = stack_options([example.round.slots for example in examples])
         counts = slots.max(1, keepdims=True) + 1
         return cls(
             [pack(pieces, shared, None, bucketed) for chunks in passes for pieces in chunks],
             torch.from_numpy(slots + counts.cumsum(0) - counts),
+            None if absent is None else torch.from_numpy(absent),
         )
 
     @torch.no_grad()
     def score(self, model: Model) -> Tensor:
+        """[rounds, options], and -inf beyond a round's own."""
         logits = torch.cat([model(chunk.inputs).match for chunk in self.chunks])
-        return ranking_score(logits)[self.slots]
+        scores = ranking_score(logits)[self.slots]
+        return scores if self.absent is None else scores.masked_fill(self.absent, -math.inf)
 
 
 def score_rounds(
     model: Model, reader: RoundReader, items: Indices, max_rows: int, workers: int
 ) -> Tensor:
-    """[items, options] on the model's device, in file order."""
+    """[items, options] on the model's device, in file order, and -inf beyond a round's options."""
 
     def build(group: Indices) -> ScoringBatch:
         return ScoringBatch.of(reader.read(group), reader.inputs.shared, max_rows)
+
+    def score(batch: ScoringBatch) -> Tensor:
+        scores = batch.score(model)
+        missing = reader.options - scores.shape[1]
+        return functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
 
     groups = list(_groups(reader, items, min(ranks.gather(max_rows))))
     scores = score_groups(
         groups,
         build,
-        lambda batch: batch.score(model),
+        score,
         model.device,
         workers,
         "score",

@@ -119,12 +119,13 @@ class VisDialRecipe(EncoderRecipe):
         from vlfast.visdial import losses
 
         if self.objective == "nsp":
-            return self.nsp_weight * losses.nsp_loss(rounds.logits)
+            return self.nsp_weight * losses.nsp_loss(rounds.logits, rounds.absent)
         if self.objective == "softmax":
-            return losses.softmax_loss(rounds.logits)
+            return losses.softmax_loss(rounds.logits, rounds.absent)
         assert rounds.relevance is not None
         scores = rounds.logits[..., 0] if self.dense_score == "z0" else rounds.scores
-        return losses.dense_loss(scores, rounds.relevance, self.dense_target == "normalised")
+        normalised = self.dense_target == "normalised"
+        return losses.dense_loss(scores, rounds.relevance, normalised, rounds.absent)
 
     def merit(self, metrics: dict[str, float]) -> float:
         from vlfast.metrics import LOWER_IS_BETTER

@@ -28,6 +28,14 @@ def ranks_bytes(keys: Iterable[tuple[int, int | None, int]], ranks: NDArray[np.i
     return msgspec.json.encode([_Entry(image, turn, row, n) for (image, n, turn), row in rows])
 
 
+def row_ranks_bytes(
+    ids: Iterable[str], ranks: NDArray[np.integer], counts: NDArray[np.integer]
+) -> bytes:
+    """Of flat rows, each of which has its `counts` first options."""
+    rows = zip(ids, ranks.tolist(), counts.tolist(), strict=True)
+    return msgspec.json.encode([{"id": name, "ranks": row[:count]} for name, row, count in rows])
+
+
 def read_ranks(path: Path, dialogs: Dialogs, dialogs_path: Path) -> NDArray[np.float32]:
     """[rounds, options]. The file must rank every round of the dialogs, in any order."""
     if not len(dialogs.gt_index) or (dialogs.gt_index < 0).any():

@@ -1,5 +1,6 @@
 """VisDial as the training loop sees it: a model, batches, losses and metrics."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from vlfast.engine.experiment import overrides
 from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
-from vlfast.models.examples import Piece
+from vlfast.models.examples import Example, Piece, stack_options
 from vlfast.models.losses import divergence, word_loss
 from vlfast.models.packing import SIZE_STEPS, Chunk, Masking, pack
 from vlfast.models.provenance import require_match
@@ -35,14 +36,18 @@ from vlfast.visdial.scoring import score_rounds
 from vlfast.visdial.settings import METHOD, InputSettings, VisDialRecipe
 
 PIECE_SIZE_STEPS = SIZE_STEPS // 2  # a piece's shape takes up to three graphs, so they are fewer
+ADD_DENSE = "Shard it with --dense FILE, or from rows that have relevance"
 
 
 @dataclass(frozen=True)
 class RoundBatch:
-    """Whole rounds with the same number of options each, the true one first."""
+    """Whole rounds, each with its true option first."""
 
     chunk: Chunk  # or, of a round too large for memory, its last options
     relevance: Tensor | None  # [rounds, options], under the dense objective
+    # [rounds, options]: each one's place among the logits, or -1 beyond a round's options. None if
+    # all rounds of the run have as many.
+    places: Tensor | None = None
 
 
 class VisDialTask(EncoderTask[VisDialRecipe]):
@@ -94,7 +99,11 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             self.corruption = Corruption(recipe, self.reader, self.items, self.item_shards)
 
         super().__init__(recipe, splits, start, lambda n: _in_head(n) or not recipe.heads_only)
-        self.graphed = self._capturable()
+        self._ragged = bool(self.reader.option_counts[self.items].min() < self.sampling.options)
+        # An experiment's loss gets rounds of one length at a time, in passes of too many shapes.
+        self._by_length = self._ragged and self.objective == "own"
+        self._width = 0 if self._by_length else self.sampling.options  # 0 is the pass's own
+        self.graphed = self._capturable() and not self._by_length
 
     def _rate(self, name: str) -> float:
         recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)
@@ -113,8 +122,10 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
                 epoch, items[chosen], copies, self.max_rows, self.graphed
             )
             items = items[~chosen]
-        if len(items):
-            passes += self._clean_passes(epoch, self.items[items])
+        lengths = self.reader.option_counts[self.items[items]].clip(0, self.sampling.options)
+        groups = lengths * self._by_length
+        for group in np.unique(groups):
+            passes += self._clean_passes(epoch, self.items[items[groups == group]])
         zeros = dict.fromkeys([self.objective, *self._besides], 0)
         return [replace(part, counts=zeros | part.counts) for part in passes]
 
@@ -122,14 +133,25 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         examples = self.reader.read(items, self.sampling, epoch)
         relevance = None
         if self.recipe.objective == "dense":
-            order = np.stack([example.round.option_ids for example in examples])
-            relevance = torch.from_numpy(np.take_along_axis(self.reader.relevance(items), order, 1))
+            relevance = self._relevance(items, examples)
 
         passes, end = [], 0
         for chunks in split_rounds(examples, self.inputs.shared, self.max_rows):
             start, end = end, end + len(chunks[0])
             passes.append(self._pass(chunks, None if relevance is None else relevance[start:end]))
         return passes
+
+    def _relevance(self, items: Indices, examples: list[Example]) -> Tensor:
+        """[rounds, options] in the order in which those were drawn, and 0 beyond a round's."""
+        order, absent = stack_options([one.round.option_ids for one in examples], self._width)
+        relevance = np.take_along_axis(self.reader.relevance(items), order, 1)
+        return torch.from_numpy(relevance if absent is None else relevance * ~absent)
+
+    def _places(self, rounds: list[Piece]) -> Tensor:
+        ends = np.cumsum([0, *(len(piece.example.round.option_ids) for piece in rounds)])
+        spans = [np.arange(*span) for span in itertools.pairwise(ends)]
+        places, absent = stack_options(spans, self._width)
+        return torch.from_numpy(places if absent is None else places - absent)
 
     def _pass(self, pieces: list[list[Piece]], relevance: Tensor | None) -> Pass[RoundBatch]:
         recipe, rounds = self.recipe, len(pieces[0])
@@ -147,7 +169,8 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             counts["words"] = sum(chunk.masked_words for chunk in chunks)
         if "regions" in self._besides:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
-        return Pass(RoundBatch(chunks[-1], relevance), counts, self.graphed, chunks[:-1])
+        places = self._places(pieces[0]) if self._ragged else None
+        return Pass(RoundBatch(chunks[-1], relevance, places), counts, self.graphed, chunks[:-1])
 
     def losses(
         self, batch: RoundBatch | CorruptedBatch, earlier: Tensor | None = None
@@ -159,11 +182,14 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
 
         match, sums = self.forward(batch.chunk)
         logits = match if earlier is None else torch.cat([earlier, match])
-        logits = logits.view(-1, self.sampling.options, 2)
-        each = recipe.loss(Rounds(logits, batch.relevance))
+        if (places := batch.places) is not None:
+            logits = logits.index_select(0, places.clamp(min=0).flatten())
+        logits = logits.view(-1, self.sampling.options if places is None else places.shape[1], 2)
+        absent = None if places is None or self._by_length else places < 0
+        each = recipe.loss(Rounds(logits, batch.relevance, absent))
         sums[self.objective] = summed_loss(recipe, each, len(logits), "round")
         if "nsp" in self._besides:
-            sums["nsp"] = recipe.nsp_weight * nsp_loss(logits).sum()
+            sums["nsp"] = recipe.nsp_weight * nsp_loss(logits, absent).sum()
         return sums
 
     def forward(self, piece: Chunk) -> tuple[Tensor, dict[str, Tensor]]:
@@ -204,21 +230,19 @@ def _training_items(recipe: VisDialRecipe, reader: RoundReader) -> Indices:
     if recipe.objective == "dense":
         usable &= reader.table["dense"] > 0
         if not usable.any():
-            raise InputError(
-                f"{reader.split.folder} has no dense annotations. Shard it with --dense FILE."
-            )
+            raise InputError(f"{reader.split.folder} has no dense annotations. {ADD_DENSE}.")
     return reader.select(usable, recipe.long_dialogs, "answer_length")
 
 
 def _validation_items(recipe: VisDialRecipe, reader: RoundReader) -> Indices:
     items = reader.select(_answered(reader, "validate"), recipe.long_dialogs)
-    samples = reader.table["sample"][items]
-    items = items[np.isin(samples, np.unique(samples)[: recipe.val_dialogs])]
+    dialogs = reader.dialogs[items]
+    items = items[np.isin(dialogs, np.unique(dialogs)[: recipe.val_dialogs])]
     dense = items[reader.table["dense"][items] > 0]
     if recipe.select == "ndcg" and not reader.relevance(dense).any():
         raise InputError(
             f"best/ is chosen by NDCG, but the validation dialogs in {reader.split.folder} "
-            "have no dense annotations. Shard it with --dense FILE, or pass --select mrr."
+            f"have no dense annotations. {ADD_DENSE}, or pass --select mrr."
         )
     return items
 

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,15 @@ class ExtractedFeatures:
     """Checks at once that every image has a file, then yields their members in order."""
 
     def __init__(
-        self, flags: RegionFlags, image_ids: Sequence[int], skip_missing: bool = False
+        self,
+        flags: RegionFlags,
+        image_ids: Sequence[int],
+        skip_missing: bool = False,
+        files: Mapping[int, Path] | None = None,
     ) -> None:
         self._flags = flags
         self._devices = [choose_device(name) for name in flags.devices or [None]]
-        files = find_images(flags.images, image_ids, skip_missing)
+        files = files or find_images(flags.images, image_ids, skip_missing)
         # With several devices this copy only identifies the weights.
         self._finder = _finder(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
         if skip_missing:
@@ -127,7 +131,7 @@ def _stamp(picture: Picture) -> Any:
     return pixels.shape, pixels.tobytes()
 
 
-def _readable(files: dict[int, Path]) -> dict[int, Path]:
+def _readable(files: Mapping[int, Path]) -> dict[int, Path]:
     """Without failed downloads. One that was cut short shows only when it is decoded."""
 
     def decodes(path: Path) -> bool:

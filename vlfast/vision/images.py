@@ -1,6 +1,7 @@
-"""Image files: finding them by id, and decoding them as a viewer shows them."""
+"""Image files: finding them by id or by name, and decoding them as a viewer shows them."""
 
 import filecmp
+import functools
 import os
 import struct
 import threading
@@ -90,8 +91,60 @@ def find_images(
 
 
 def _scan(folder: Path) -> Iterator[tuple[int, str]]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give --images folders of unpacked images.")
-    for path in walk(folder, SUFFIXES):
+    for path in walk(_required(folder), SUFFIXES):
         with suppress(InputError):
             yield parse_image_id(path.rpartition(os.sep)[2].rpartition(".")[0]), path
+
+
+def _required(folder: Path) -> Path:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give --images folders of unpacked images.")
+    return folder
+
+
+class Pictures:
+    """The files in some folders, by the names that rows give them."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = [_required(folder) for folder in folders]
+
+    def find(self, name: str) -> Path:
+        """By its path under a folder, or else by its file's name, stem or id at any depth."""
+        found = [path for folder in self._folders if (path := _within(folder, name))]
+        if not found:
+            is_id = name.isascii() and name.isdigit() and len(name) <= 18
+            keys = [name, int(name)] if is_id else [name]
+            found = [Path(path) for key in keys for path in self._by_name.get(key, ())]
+        if not found:
+            raise InputError(
+                f"The image {name[:200]!r} is not in {listing(self._folders)}. Give its path under "
+                "one of them, or add its folder to --images."
+            )
+        for other in found[1:]:
+            if other != found[0] and not filecmp.cmp(found[0], other, False):
+                raise InputError(
+                    f"The image {name} could be {found[0]} or {other}, which differ. Give --images "
+                    "one folder above both, and the rows their paths under it."
+                )
+        return found[0]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str | int, list[str]]:
+        found: dict[str | int, list[str]] = {}
+        for path in (path for folder in self._folders for path in walk(folder, SUFFIXES)):
+            name = path.rpartition(os.sep)[2]
+            keys: list[str | int] = [name, stem := name.rpartition(".")[0]]
+            with suppress(InputError):
+                keys.append(parse_image_id(stem))
+            for key in keys:
+                found.setdefault(key, []).append(path)
+        return found
+
+
+def _within(folder: Path, name: str) -> Path | None:
+    """A file of rows may come from anyone, so it leads nowhere outside the folder."""
+    root = Path(os.path.abspath(folder))  # noqa: PTH100  (links in the folder are the user's own)
+    path = Path(os.path.normpath(root / name.replace("\\", "/")))
+    with suppress(OSError, ValueError):
+        return folder / path.relative_to(root) if path.is_file() else None
+    return None

@@ -19,6 +19,7 @@ from vlfast.data.files import limits
 from vlfast.errors import InputError
 
 IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.0|\.jpe?g|\.png)?", re.IGNORECASE)
+NAMED_IMAGES = 10**18  # ids from here on are hashes, of images that have no number
 # tomllib's memory grows with the square of the number of a key's parts.
 DEEP_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)""" + f"{{{limits.DEPTH}}}"
@@ -167,7 +168,7 @@ def file_sha256(path: Path) -> str:
 
 def parse_image_id(value: int | str) -> int:
     """The number in 123, "000000000123" or "COCO_train2014_000000000123"."""
-    if type(value) is int and 0 <= value < 10**18:
+    if type(value) is int and 0 <= value < NAMED_IMAGES:
         return value
     match = IMAGE_ID.fullmatch(str(value).strip())
     if not match:
