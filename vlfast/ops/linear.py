@@ -133,7 +133,7 @@ class _Linear(torch.autograd.Function):
         grad = dispatch.aligned(grad)
         weight_sum = GradientSum(weight) if weight.requires_grad else None
         bias_sum = None if ctx.bias is None else GradientSum(ctx.bias)
-        bias_total = bias_sum and _cut(bias_sum.total, part)
+        bias_total = _cut(bias_sum.total, part) if bias_sum else None
         if dispatch.on_gpu(x):
             if bias_total is not None:
                 grad = _bias_backward(grad, hidden, bias_total)

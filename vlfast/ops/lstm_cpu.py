@@ -107,7 +107,8 @@ class _Lstm(torch.autograd.Function):
             input_matrix, matrix = ctx.parameters[4 * side : 4 * side + 2]
             input_total, total, *bias_totals = (one.total for one in sums[4 * side : 4 * side + 4])
             order = _order(ctx.steps, side)
-            gate_grads = _gate_grads(grads[side], *saved[2 * side : 2 * side + 2], matrix, order)
+            gates, cells = saved[2 * side : 2 * side + 2]
+            gate_grads = _gate_grads(grads[side], gates, cells, matrix, order)
 
             entering = torch.zeros(states.shape, dtype=states.dtype)
             for step in order:

@@ -114,10 +114,10 @@ def _pack(weight: Tensor) -> Tensor:
 
 
 def _packed_product(packed: Tensor, x: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
-    activation = ("gelu", [], "none") if gelu else ("none", [], "")  # "none" is the erf form
+    activation, form = ("gelu", "none") if gelu else ("none", "")  # the form "none" is erf
     out = x.new_empty(len(x), packed.shape[0])
     for rows, piece in pieces(x, CACHED_ROWS):
-        result = torch.ops.mkldnn._linear_pointwise(piece, packed, bias, *activation)
+        result = torch.ops.mkldnn._linear_pointwise(piece, packed, bias, activation, [], form)
         if rows == slice(0, len(x)):
             return result.resize_(out.shape)
         out[rows] = result[: rows.stop - rows.start]
