@@ -33,7 +33,7 @@ def map_tensors(value: T, change: Callable[[Tensor], Tensor]) -> T:
         node = change(node)
     elif isinstance(node, list | tuple):
         node = type(node)(map_tensors(item, change) for item in node)
-    elif names := _fields(type(node)):
+    elif names := _fields(node.__class__):
         node = type(node)(**{name: map_tensors(getattr(node, name), change) for name in names})
     return node
 
@@ -43,7 +43,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     is_sequence = isinstance(value, (list, tuple))
-    parts = value if is_sequence else [getattr(value, name) for name in _fields(type(value))]
+    parts = value if is_sequence else [getattr(value, name) for name in _fields(value.__class__)]
     return [tensor for part in parts for tensor in tensors_in(part)]
 
 

@@ -83,9 +83,9 @@ class Block(nn.Module):
         product, rows = feed_forward(rows, expand.weight, expand.bias, contract.weight)
         return self.contract(product, rows, dropout, in_fp8)
 
-    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
+    def quantisable_weights(self, format: torch.dtype) -> list[Tensor]:
         """In FP8, rounding attention's result would cost more than its product then saves."""
-        weights = [self.qkv.weight, self.expand.weight, self.contract.linear.weight]
+        weights: list[Tensor] = [self.qkv.weight, self.expand.weight, self.contract.linear.weight]
         return weights if format == fp8.FORMAT else [*weights, self.attended.linear.weight]
 
 

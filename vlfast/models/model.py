@@ -170,7 +170,7 @@ class Model(MixedPrecision):
             for parameter in module.parameters()
         ]
 
-    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
+    def quantisable_weights(self, format: torch.dtype) -> list[Tensor]:
         blocks = (module for module in self.modules() if isinstance(module, Block))
         return [weight for block in blocks for weight in block.quantisable_weights(format)]
 
