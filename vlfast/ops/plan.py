@@ -1,6 +1,7 @@
 """The plan: which keys each packed query row attends to. One serves every layer of a batch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from vlfast.ops.dispatch import extension
 
 STOCK_TILE = 64  # query rows per block of the stock path, where rows have own ranges
+
+Lengths = Sequence[int] | NDArray[np.integer] | Tensor
+Device = torch.device | str
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,40 @@ class AttentionPlan:
         """Raises ValueError if the ranges break the rules above. Releases the GIL."""
         work, *tiles = extension.attention_work(runs, own, query_rows, key_rows)
         return cls(runs, own, query_rows, key_rows, torch.from_numpy(work), *tiles)
+
+    @classmethod
+    def from_lengths(
+        cls, lengths: Lengths, key_lengths: Lengths | None = None, device: Device = "cpu"
+    ) -> "AttentionPlan":
+        """For sequences that lie back to back. Each attends to itself, or to its run of keys."""
+        queries = _bounds("lengths", lengths)
+        keys = queries if key_lengths is None else _bounds("key_lengths", key_lengths)
+        if len(keys) != len(queries):
+            raise ValueError("lengths and key_lengths must have one entry for each sequence")
+        runs = np.stack([queries[:-1], queries[1:], keys[:-1], keys[1:]], 1)
+        return cls.build(runs, None, int(queries[-1]), int(keys[-1])).to(device)
+
+    @classmethod
+    def from_shared_lengths(
+        cls, contexts: Lengths, options: Sequence[Lengths], device: Device = "cpu"
+    ) -> "AttentionPlan":
+        """For contexts that are each followed by their options, which see it and themselves."""
+        sizes = np.diff(_bounds("contexts", contexts))
+        if len(options) != len(sizes):
+            raise ValueError("options must have one list of lengths for each context")
+        runs, own, start = [], [np.empty((0, 2), np.int32)], 0
+        for size, lengths in zip(sizes.tolist(), options, strict=True):
+            bounds = start + size + _bounds("options", lengths)
+            spans = np.stack([bounds[:-1], bounds[1:]], 1)
+            own += [np.zeros((size, 2), np.int32), spans.repeat(np.diff(bounds), 0)]
+            runs.append((start, bounds[-1], start, start + size))
+            start = int(bounds[-1])
+        table = np.array(runs, np.int32).reshape(-1, 4)
+        return cls.build(table, np.concatenate(own), start, start).to(device)
+
+    def to(self, device: Device) -> "AttentionPlan":
+        """With `work` on that device, where the kernel needs it."""
+        return replace(self, work=self.work.to(device))
 
     def padded(self, device: torch.device) -> PaddedBlocks:
         if device not in self._blocks:
@@ -108,3 +146,12 @@ class AttentionPlan:
             index(np.maximum(slots, 0), queries.size),
             move(filler) if filler.any() else None,
         )
+
+
+def _bounds(name: str, lengths: Lengths) -> NDArray[np.int32]:
+    """Where each run starts, then where the last one ends."""
+    values = np.asarray(lengths.cpu() if isinstance(lengths, Tensor) else lengths)
+    whole = values.ndim == 1 and (values.dtype.kind in "iu" or not values.size)
+    if not whole or (values < 0).any() or values.sum(dtype=np.float64) >= 2**31:
+        raise ValueError(f"{name} must be a list of whole numbers from 0, with a sum under 2**31")
+    return np.concatenate([[0], values.cumsum()]).astype(np.int32)
