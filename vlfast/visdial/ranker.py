@@ -1,47 +1,40 @@
-"""Ranks answers to single questions, from text or from tokens."""
+"""A trained model that ranks the answers to questions, from text or from tokens."""
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from vlfast.data.features.boxes import check_boxes
-from vlfast.data.features.regions import Regions, region_rows
-from vlfast.data.sources import DEFAULT_TEXT_ENCODER, Extractor
+from vlfast.data.rows.columns import Columns
+from vlfast.data.rows.row import Row
+from vlfast.data.sources import DEFAULT_TEXT_ENCODER
+from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.device import choose_device, compute_dtype, quantised_format
 from vlfast.engine.graphs import Graphs
 from vlfast.engine.loader import to_device
 from vlfast.engine.settings import ScoringPrecision
 from vlfast.errors import InputError
-from vlfast.metrics import option_ranks
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
 from vlfast.models.encoder import SEGMENTS
-from vlfast.models.examples import Example, Image
+from vlfast.models.examples import Example
 from vlfast.models.model import Model
 from vlfast.models.region_limit import with_max_regions
 from vlfast.models.splitting import row_budget
 from vlfast.ops import streams
 from vlfast.ops.dispatch import extension, use_kernel
+from vlfast.visdial.explanation import Explanation, explain
+from vlfast.visdial.given_images import Given, GivenImages, Values, as_picture
+from vlfast.visdial.many import Stream
+from vlfast.visdial.questions import Question, Ranked, build_rounds, ranking, require_numbers
 from vlfast.visdial.rounds import input_settings, round_rules
 from vlfast.visdial.scoring import ScoringBatch
 
-if TYPE_CHECKING:
-    from vlfast.vision.extraction import SingleImages
-
-Values = Tensor | ArrayLike
-
 _GRAPHS_LOCK = threading.Lock()  # over their inputs and outputs, and no two captures may overlap
-
-
-class Ranked(NamedTuple):
-    option: str
-    score: float  # z0 - z1
 
 
 class Ranker:
@@ -57,11 +50,10 @@ class Ranker:
         quantised: torch.dtype | None = None,
     ) -> None:
         self.model = checkpoint.scoring_model().compute_in(dtype, quantised).to(device)
-        self.inputs, self._region_limit = input_settings(checkpoint)
+        self.inputs, limit = input_settings(checkpoint)
         self._load_tokenizer = checkpoint.load_tokenizer
         self._max_rows = row_budget(self.model, dtype, training=False)
-        self._feature_source = checkpoint.feature_source
-        self._detector, self._dtype = detector, dtype
+        self.images = GivenImages(checkpoint, limit, detector, device, dtype)
 
         # One question is mostly launches. An experiment's own code must see no filler.
         graphed = graphs and not checkpoint.change and self.model.capturable(dtype)
@@ -103,39 +95,50 @@ class Ranker:
         history: Sequence[tuple[str, str]],
         question: str,
         options: Sequence[str],
-        regions: str | Path | Regions | tuple[Values, Values] | None = None,
+        regions: Given = None,
     ) -> list[Ranked]:
         """The options with their scores, best first. Ties keep their order.
 
         `history` is the earlier (question, answer) pairs, oldest first. A two-stream model needs
         `regions`: a detector's `Regions`, or the features and boxes that `score_tokens` takes.
-        One that was trained on features from --images also takes the path of an image.
+        One that was trained on features from --images also takes an image's path, or a PIL image.
         """
-        if isinstance(options, str) or not len(options):
-            raise InputError("options must be a list of at least one answer.")
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in history):
-            raise InputError("history must be a list of (question, answer) pairs.")
-        options = list(options)
-        dialog = [caption, *(text for pair in history for text in pair), question]
-        tokenizer = self._load_tokenizer()
-        tokens, offsets = tokenizer.encode(dialog + options)
-        _indices("the tokenizer's ids", [tokenizer.size - 1], self.model.config.vocab_size)
-        request = tokens, offsets, len(history), len(dialog), len(options), -1, 0
-        rules = round_rules(self.inputs, self.model.config, tokenizer)
-        (one,) = extension.build_rounds([request], **rules)
+        asked = Question.of(caption, history, question, options)
+        return ranking(asked.options, self._score(self._example(asked, regions)).numpy())
 
-        if isinstance(regions, str | Path):
-            regions = self._images.rows(Path(regions)) if self.model.config.two_stream else None
-        elif isinstance(regions, Regions):
-            rows = region_rows(regions, self._feature_source)
-            regions = rows.features, rows.boxes
-        if not (regions is None or (isinstance(regions, tuple | list) and len(regions) == 2)):
-            raise InputError(
-                "regions must be an image's path, a vlfast.visdial.Regions, or (features, boxes)."
-            )
-        scores = self._score(one, *(regions or (None, None)))
-        values, order = scores.tolist(), option_ranks(scores).argsort().tolist()
-        return [Ranked(options[i], values[i]) for i in order]
+    def rank_many(
+        self, rows: Iterable[Mapping[str, Any] | Row], columns: Mapping[str, str] | None = None
+    ) -> Iterator[list[Ranked]]:
+        """What `rank` gives for each row, in order. The rows are read as they are needed.
+
+        A row has `question` and `options`, and may have `caption`, `history`, and as `image`
+        anything that `rank` takes as `regions`. `columns` gives these fields' other names.
+        """
+        if isinstance(rows, str | Path | Mapping):
+            raise InputError("rows must be a list of dicts, or any other iterable of them.")
+        names = Columns(columns or ())
+        checked = (
+            row if isinstance(row, Row) else Row.from_dict(row, number, "", names, None)
+            for number, row in enumerate(rows, 1)
+        )
+        stream = Stream(self.model, self.inputs, self._tokenizer, self.images, self._max_rows)
+        return stream.rank(checked)
+
+    def explain(
+        self,
+        caption: str,
+        history: Sequence[tuple[str, str]],
+        question: str,
+        option: str,
+        regions: Given = None,
+    ) -> Explanation:
+        """One option's attention over the regions and the words. The rest is as for `rank`."""
+        asked = Question.of(caption, history, question, [option])
+        example = self._example(asked, regions)
+        batch = to_device(self._batch(example, bucketed=False), self.model.device)
+        found = explain(self.model, batch, asked, example, self._tokenizer, as_picture(regions))
+        require_numbers(found.score)
+        return found
 
     def score_tokens(
         self,
@@ -161,58 +164,32 @@ class Ranker:
                 f"The context and the longest option have {length} tokens, but the model has "
                 f"{config.max_position_embeddings} positions. Drop the oldest rounds."
             )
-        return self._score(extension.Round(context, segments, options), features, boxes)
-
-    @functools.cached_property
-    def _images(self) -> "SingleImages":
-        extractor = Extractor.parse(self._feature_source)
-        if extractor is None:
-            raise InputError(
-                f"This model was trained on {self._feature_source} features, which vlfast cannot "
-                "make from an image. Give that detector's Regions, or train on shards made with "
-                "--images."
-            )
-        from vlfast.vision.extraction import SingleImages
-
-        return SingleImages(extractor, self._detector, self.model.device, self._dtype)
-
-    def _score(self, one: Any, features: Values | None, boxes: Values | None) -> Tensor:
-        image = self._image(features, boxes) if self.model.config.two_stream else None
-        graphs, examples = self._graphs, [Example(one, image)]
-        batch = ScoringBatch.of(examples, self.inputs.shared, self._max_rows, graphs is not None)
-        if graphs is None:
-            scores = to_device(batch, self.model.device).score(self.model)[0].cpu()
-        else:
-            with _GRAPHS_LOCK:
-                scores = graphs(batch)[0].to("cpu", copy=True)
-        if scores.isnan().any():
-            raise InputError(
-                "The model scored NaN. Its weights are damaged; use another checkpoint."
-            )
+        one = extension.Round(context, segments, options)
+        scores = self._score(Example(one, self.images.read((features, boxes))))
+        require_numbers(scores.max().item())
         return scores
 
-    def _image(self, features: Values | None, boxes: Values | None) -> Image:
-        if features is None or boxes is None:
-            raise InputError("This is a two-stream model: give the image's regions.")
-        image, width = (_floats(features), _floats(boxes)), self.model.config.v_feature_size
-        count = image[0].size // width
-        if not count or [array.shape for array in image] != [(count, width), (count, 5)]:
-            raise InputError(
-                f"Expected features [n, {width}] and boxes [n, 5], with the whole-image row first, "
-                f"but got {list(image[0].shape)} and {list(image[1].shape)}. For boxes in pixels, "
-                "give rank() a vlfast.visdial.Regions."
-            )
-        if not all(np.isfinite(array).all() for array in image):
-            raise InputError("The features or boxes hold NaN or infinity. Extract them again.")
-        try:
-            check_boxes(image[1][:, :4], 1, 1)
-        except InputError as error:
-            raise InputError(
-                f"boxes [n, 5] must be corners and area, as fractions of the image's. {error} For "
-                "boxes in pixels, give rank() a vlfast.visdial.Regions."
-            ) from None
-        self._region_limit.check(count, "what Ranker was given")
-        return Image(*(array[: self.inputs.max_regions] for array in image))
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = self._load_tokenizer()
+        _indices("the tokenizer's ids", [tokenizer.size - 1], self.model.config.vocab_size)
+        return tokenizer
+
+    def _example(self, asked: Question, regions: Given) -> Example:
+        rules = round_rules(self.inputs, self.model.config, self._tokenizer)
+        (one,) = build_rounds([asked], [self._tokenizer.encode(asked.texts)], rules)
+        return Example(one, self.images.read(regions))
+
+    def _batch(self, example: Example, bucketed: bool) -> ScoringBatch:
+        return ScoringBatch.of([example], self.inputs.shared, self._max_rows, bucketed)
+
+    def _score(self, example: Example) -> Tensor:
+        graphs = self._graphs
+        batch = self._batch(example, bucketed=graphs is not None)
+        if graphs is None:
+            return to_device(batch, self.model.device).score(self.model)[0].cpu()
+        with _GRAPHS_LOCK:
+            return graphs(batch)[0].to("cpu", copy=True)
 
 
 def _on_two_streams(model: Model, batch: ScoringBatch) -> Tensor:
@@ -220,12 +197,6 @@ def _on_two_streams(model: Model, batch: ScoringBatch) -> Tensor:
         return batch.score(model)
     with streams.forked(streams.kept("vision", model.device)):
         return batch.score(model)
-
-
-def _floats(values: Values) -> NDArray[np.float32]:
-    if isinstance(values, Tensor):
-        return values.float().numpy(force=True)
-    return np.asarray(values, np.float32)
 
 
 def _indices(name: str, values: Sequence[int], count: int) -> list[int]:

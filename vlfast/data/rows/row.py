@@ -63,7 +63,7 @@ class Row:
             return cls(
                 _id(values.get("id", number)),
                 _text("question", values["question"]),
-                [_text(f"option {place}", option) for place, option in enumerate(given)],
+                _options(given),
                 str(image).strip() if isinstance(image, str | int) else image,
                 _text("caption", values["caption"]) if "caption" in values else "",
                 [_turn(turn) for turn in as_list("history", values.get("history", []))],
@@ -128,6 +128,13 @@ def _text(name: str, value: Any) -> str:
         return str(value).encode().decode()
     except UnicodeEncodeError:
         raise InputError(f"Its {name} is not valid Unicode. Save the file as UTF-8.") from None
+
+
+def _options(given: list[Any]) -> list[str]:
+    with suppress(UnicodeEncodeError):  # a hundred of them are nearly always sound
+        if {*map(type, given)} == {str} and "".join(given).encode():
+            return given
+    return [_text(f"option {place}", option) for place, option in enumerate(given)]
 
 
 def _turn(turn: Any) -> tuple[str, str]:

@@ -90,6 +90,15 @@ class Tokenizer:
             pieces.append(np.fromiter(itertools.chain.from_iterable(ids), np.int32))
         return np.concatenate(pieces), np.cumsum(lengths, dtype=np.int32)
 
+    def words(self, text: str) -> list[tuple[str, slice]]:
+        """Each word as the text spells it, with its places among the ids that `encode` gives."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        owners, spans, words = encoding.word_ids, encoding.offsets, []
+        for _, group in itertools.groupby(range(len(owners)), owners.__getitem__):
+            first, last = (places := list(group))[0], places[-1]
+            words.append((text[spans[first][0] : spans[last][1]].strip(), slice(first, last + 1)))
+        return words
+
     def report_unknown(self, ids: NDArray[Any], uses: NDArray[Any] | None = None) -> None:
         """Says how much of a text the vocabulary lacks. `uses` counts each of the ids."""
         if len(ids):
