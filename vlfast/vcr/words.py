@@ -55,36 +55,11 @@ def question_items(
     def item(task: str, label: int | None, assumed: int, query: list[int], first: int) -> Item:
         """`query` lists the query's sentences, and `first` is that of response 0."""
         groups = [query, *([first + choice] for choice in range(CHOICES))]
-        sentences = [[token for s in group for token in given[s]] for group in groups]
-        matches = [[match for s in group for match in found[s]] for group in groups]
-        objects = _table_objects(sentences, question.objects)
-        detections = sorted({d for matched in matches for d in matched} - {-1})
-        object_rows = {index: row for row, index in enumerate(objects, 1)}
-        rows = {-1: 0} | {d: row for row, d in enumerate(detections, 1 + len(objects))}
-        tags: list[list[int]] = [[] for _ in groups]
-        for pointed, sentence, matched in zip(tags, sentences, matches, strict=True):
-            for token, detection in zip(sentence, matched, strict=True):
-                if isinstance(token, str):
-                    pointed.append(rows[detection])
-                else:
-                    pointed += [object_rows[index] for index in token]
-        return Item(
-            question=number,
-            task=task,
-            label=-1 if label is None else label,
-            assumed=assumed,
-            words=_words(sentences, question.objects, distinct_names),
-            tags=tags,
-            attribute_rows=[0, *(index + 1 for index in objects)],
-            detections=detections,
-        )
+        tagged = [[(given[s], new_tags[s]) for s in group] for group in groups]
+        grounded = ground(tagged, question.objects, distinct_names)
+        return Item(number, task, -1 if label is None else label, assumed, *grounded)
 
     given = question.sentences
-    found = [[-1] * len(sentence) for sentence in given]  # each token's first detection
-    for firsts, matched in zip(found, new_tags, strict=True):
-        for position, detections in matched.items():
-            firsts[position] = min(detections)
-
     yield item("answer", question.answer_label, -1, [0], 1)
     if question.answer_label is None:
         for answer in range(CHOICES):
@@ -92,6 +67,35 @@ def question_items(
     else:
         query = [0, 1 + question.answer_label]
         yield item("rationale", question.rationale_label, -1, query, 1 + CHOICES)
+
+
+def ground(
+    groups: Sequence[Sequence[tuple[Sentence, NewTags]]], names: Sequence[str], distinct: bool
+) -> tuple[list[list[str]], list[list[int]], list[int], list[int]]:
+    """An `Item`'s last four fields, from the sentences of a query and then of each response."""
+    sentences = [[token for sentence, _ in group for token in sentence] for group in groups]
+    matches = [[first for one in group for first in _firsts(*one)] for group in groups]
+    objects = _table_objects(sentences, names)
+    detections = sorted({d for matched in matches for d in matched} - {-1})
+    object_rows = {index: row for row, index in enumerate(objects, 1)}
+    rows = {-1: 0} | {d: row for row, d in enumerate(detections, 1 + len(objects))}
+    tags: list[list[int]] = [[] for _ in groups]
+    for pointed, sentence, matched in zip(tags, sentences, matches, strict=True):
+        for token, detection in zip(sentence, matched, strict=True):
+            if isinstance(token, str):
+                pointed.append(rows[detection])
+            else:
+                pointed += [object_rows[index] for index in token]
+    attribute_rows = [0, *(index + 1 for index in objects)]
+    return _words(sentences, names, distinct), tags, attribute_rows, detections
+
+
+def _firsts(sentence: Sentence, new_tags: NewTags) -> list[int]:
+    """Each token's first detection, or -1."""
+    firsts = [-1] * len(sentence)
+    for position, detections in new_tags.items():
+        firsts[position] = min(detections)
+    return firsts
 
 
 def _table_objects(sentences: list[Sentence], objects: Sequence[str]) -> list[int]:

@@ -13,6 +13,7 @@ from vlfast.data.features.stored import Members
 from vlfast.engine.device import compute_dtype
 from vlfast.engine.loader import ahead, to_device
 from vlfast.vcr.cnn.config import MASK_SIZE, Size
+from vlfast.vcr.cnn.network import ObjectCnn
 from vlfast.vcr.cnn.pictures import Boxes, Picture, Polygon, grid_mask, stack
 from vlfast.vcr.cnn.weights import ResNet
 from vlfast.vcr.prepare.samples import Images
@@ -67,9 +68,7 @@ class Extraction:
             coming = coming or threads.enter_context(closing(self._from(image)))
             features, one = next(found[1:] for found in coming if found[0] == image)
             members.update(one.members)
-            objects, detections = np.split(features, [len(features) - len(one.labels)])
-            means = [detections[one.labels == label].mean(0) for label in one.labels]
-            return objects, np.stack(means) if means else None
+            return _by_label(features, one.labels)
 
         source = self._resnet.source
         stored = {"canvas": self._canvas, "resnet_weights": self._resnet.hub_name}
@@ -91,11 +90,32 @@ class Extraction:
 
     def _prepare(self, number: int) -> _Prepared:
         scene = self._load(number)
-        boxes = np.concatenate([scene.boxes, scene.detections])
-        picture = Picture.fit(scene.image, boxes, self._canvas)
+        picture = _fitted(scene, self._canvas)
         members: Members = {}
         if self._store:
             whole = np.ones((MASK_SIZE, MASK_SIZE), bool)
             masks = np.stack([whole, *map(grid_mask, scene.boxes, scene.polygons)], dtype=np.uint8)
             members = {"jpeg": picture.jpeg(), "boxes": picture.boxes[: len(masks)], "masks": masks}
         return _Prepared(picture, np.array(scene.labels, str), members)
+
+
+def scene_features(
+    cnn: ObjectCnn, scene: Scene, canvas: Size, device: torch.device
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """What `Images.read` gives, for one scene by itself."""
+    scenes = to_device(stack([_fitted(scene, canvas)], canvas), device)
+    features = cnn(scenes, compute_dtype("auto", device)).cpu().numpy()
+    return _by_label(features, np.array(scene.labels, str))
+
+
+def _fitted(scene: Scene, canvas: Size) -> Picture:
+    return Picture.fit(scene.image, np.concatenate([scene.boxes, scene.detections]), canvas)
+
+
+def _by_label(
+    features: NDArray[Any], labels: NDArray[np.str_]
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """The whole image and the objects, then for each detection the mean of its label's."""
+    objects, detections = np.split(features, [len(features) - len(labels)])
+    means = [detections[labels == label].mean(0) for label in labels]
+    return objects, np.stack(means) if means else None

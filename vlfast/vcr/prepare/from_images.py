@@ -21,6 +21,7 @@ from vlfast.vcr.prepare.flags import VcrInputs
 from vlfast.vcr.prepare.samples import Images
 from vlfast.vcr.tags.new_tags import images_that_could_match
 from vlfast.vision.detector import Detector
+from vlfast.vision.finder import Detections
 from vlfast.vision.stream import detect_files
 
 MOST_THREADS = 16  # that decode and resize
@@ -37,6 +38,25 @@ def labels_of(detector: Detector) -> list[str]:
     return [name.strip().lower() for name in detector.class_names]
 
 
+def confident(
+    detector: Detector, found: Detections, min_score: float
+) -> tuple[list[list[float]], list[str]]:
+    """The boxes and labels that new tags may point to."""
+    names = labels_of(detector)
+    labels = [names[label] for label in found.labels]
+    kept = [
+        place
+        for place, label in enumerate(labels)
+        if found.scores[place] >= min_score and label not in NOT_LABELS
+    ]
+    return np.asarray(found.regions.boxes)[kept].tolist(), [labels[place] for place in kept]
+
+
+def tag_source(detector: Detector, min_score: float) -> str:
+    """What manifests and checkpoints record of the detections."""
+    return f"{detector.extractor.identity}-over{min_score:g}"
+
+
 def detect(
     detector: Detector, paths: Mapping[int, Path], min_score: float, journal: Path
 ) -> dict[int, Found]:
@@ -45,7 +65,7 @@ def detect(
     Tagging needs all of them before the first shard is written, so each is added to the journal as
     it is made, and a repeated conversion takes them from there.
     """
-    settings, names = (detector.extractor.identity, min_score), labels_of(detector)
+    settings = detector.extractor.identity, min_score
     origins = {number: digests({"": (path, settings)})[""] for number, path in paths.items()}
     known = {}
     for line in journal.read_bytes().splitlines() if journal.exists() else ():
@@ -58,16 +78,8 @@ def detect(
         progress("Detecting", len(paths), "images", len(paths) - len(left)) as advance,
     ):
         for number, new in zip(left, detect_files(detector, [paths[n] for n in left]), strict=True):
-            labels = [names[label] for label in new.labels]
-            kept = [
-                place
-                for place, label in enumerate(labels)
-                if new.scores[place] >= min_score and label not in NOT_LABELS
-            ]
-            boxes = np.asarray(new.regions.boxes)[kept].tolist()
-            known[origins[number]] = found = Found(
-                origins[number], boxes, [labels[k] for k in kept]
-            )
+            found = Found(origins[number], *confident(detector, new, min_score))
+            known[found.origin] = found
             file.write(b"\n" + msgspec.json.encode(found))
             advance()
     return {number: known[origin] for number, origin in origins.items()}
@@ -105,7 +117,7 @@ class FromImages:
         extraction = Extraction(
             self._resnet, list(files.paths), self._load, CANVAS, given.store_images, device, workers
         )
-        tags = self._detector and f"{self._detector.extractor.identity}-over{given.min_score:g}"
+        tags = self._detector and tag_source(self._detector, given.min_score)
         inputs = {"detector": tags, "images": PerSample(files.stamps)}
         return extraction.images(threads, {"detector": tags}, inputs)
 
