@@ -10,9 +10,11 @@ import msgspec
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from vlfast.checkpoint.card import model_card
 from vlfast.checkpoint.change import Change, Code
 from vlfast.checkpoint.description import CONFIG, WEIGHTS, Description
 from vlfast.checkpoint.files import read_tensors
+from vlfast.engine.checkpoints import CARD
 from vlfast.engine.experiment import Experiment, method_name
 from vlfast.engine.settings import Training
 
@@ -59,7 +61,9 @@ class SavedModel(Generic[C]):
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Writes `weights` in place of its own, with everything else that it says of them."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.described().write(folder)
+        (about := self.described()).write(folder)
+        card = model_card(about, sum(tensor.numel() for tensor in weights.values()))
+        (folder / CARD).write_text(card, encoding="utf-8")
         save_file(weights, folder / WEIGHTS)
         shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # it is written private
 

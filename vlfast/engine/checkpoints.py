@@ -6,6 +6,7 @@ copies where there are no links, and can always be made again. So a run survives
 any moment, and being copied with or without its links.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -24,6 +25,7 @@ from vlfast.errors import InputError
 
 FOLDER, LAST, BEST = "checkpoints", "last", "best"
 RECORD, OPTIMIZER, METRICS = "training.json", "optimizer.safetensors", "metrics.json"
+CARD = "README.md"  # which is the user's once they edit it
 MODEL = "model.safetensors", "config.json"
 UNLISTED = *MODEL, OPTIMIZER, METRICS, "scores.npz", "tokenizer.json", "tokenizer_config.json"
 OUR_NAME = re.compile(r"step-(\d+)(\.moved-\d+)?")
@@ -39,6 +41,7 @@ class Record(msgspec.Struct, frozen=True):
     data: str  # the fingerprint
     files: tuple[str, ...] = UNLISTED
     scheduled: bool = True  # whether an unbroken run validates this step too
+    card: str = ""  # the digest of the model card as it was written
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Saved:
         """The model comes first and the record last, which is the order to delete them in."""
         names = sorted(self.record.files, key=lambda name: name not in MODEL)
         present = {path.name: path for path in self.folder.iterdir() if path.is_file()}
+        if _card_digest(self.folder) != self.record.card:
+            present.pop(CARD, None)
         return [present[name] for name in (*names, RECORD) if name in present]
 
 
@@ -102,7 +107,8 @@ class Checkpoints:
         new = self._fresh(f"step-{step}")
         try:
             write(new)
-            record = Record(step, fingerprint, tuple(sorted(path.name for path in new.iterdir())))
+            files = tuple(sorted(path.name for path in new.iterdir()))
+            record = Record(step, fingerprint, files, card=_card_digest(new))
             (new / RECORD).write_bytes(msgspec.json.encode(record))
             for path in *new.iterdir(), new:
                 sync(path)
@@ -258,6 +264,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _card_digest(folder: Path) -> str:
+    card = folder / CARD
+    return hashlib.sha256(card.read_bytes()).hexdigest() if card.is_file() else ""
 
 
 def _copy_file(path: Path, folder: Path) -> None:

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from vlfast.checkpoint.change import Code
-from vlfast.checkpoint.description import CONFIG, COPY_AGAIN, WEIGHTS, describe, find_checkpoint
+from vlfast.checkpoint.description import (
+    CONFIG,
+    COPY_AGAIN,
+    WEIGHTS,
+    describe,
+    find_checkpoint,
+    is_on_hub,
+)
 from vlfast.checkpoint.files import read_tensors
 from vlfast.checkpoint.fit import misfits, require_fit
 from vlfast.checkpoint.saved import SavedModel
@@ -103,7 +110,8 @@ def load_checkpoint(
 def load_any(name: str, flag: str) -> Checkpoint:
     """What `load_checkpoint` or else `load_text_encoder` opens. `flag` is for messages."""
     path = Path(name)
-    ours = path.is_file() or behind(path / BEST).is_dir() or describe(path) is not None
+    folder = hub.model_folder(name, [CONFIG], _remedy(flag)) if is_on_hub(name) else path
+    ours = path.is_file() or behind(path / BEST).is_dir() or describe(folder) is not None
     return load_checkpoint(path) if ours else load_text_encoder(name, flag)
 
 
@@ -111,7 +119,7 @@ def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
     """A BERT-architecture model from the hub or a folder, with whichever heads it has."""
     from transformers import AutoConfig
 
-    remedy = f"Give {flag} a hub name or, when offline, a folder written by save_pretrained."
+    remedy = _remedy(flag)
     folder = hub.model_folder(name, [CONFIG], remedy)
     if (folder / CONFIG).is_file():
         read_json(folder / CONFIG)  # within the limits, which transformers lacks
@@ -128,6 +136,10 @@ def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
     if TOKEN_TYPES in state:
         state[TOKEN_TYPES] = state[TOKEN_TYPES][:2]
     return Checkpoint(name, config, import_weights(state, config, name), tokenizer_loader(name))
+
+
+def _remedy(flag: str) -> str:
+    return f"Give {flag} a hub name or, when offline, a folder written by save_pretrained."
 
 
 def read_config(path: Path) -> EncoderConfig:

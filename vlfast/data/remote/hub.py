@@ -14,17 +14,22 @@ WEIGHTS = "model.safetensors", "pytorch_model.bin"  # in order of preference
 
 
 def model_folder(name: str, files: list[str], remedy: str) -> Path:
-    """The folder `name`, or else the cached one with whichever of `files` the hub's model has."""
+    """The folder `name`, or else the cached one with whichever of `files` the hub's model has.
+
+    A name on the hub may end in @REVISION: a branch, a tag or a commit.
+    """
     if Path(name).is_dir():
         return Path(name)
     refuse_credentials(name, "The model's name")
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    model, _, revision = name.partition("@")
+    at = revision or None
     try:
-        slow = files[0] in WEIGHTS and not try_to_load_from_cache(name, files[0])
+        slow = files[0] in WEIGHTS and not try_to_load_from_cache(model, files[0], revision=at)
         with nullcontext() if slow else disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=files))
+            return Path(snapshot_download(model, revision=at, allow_patterns=files))
     except Exception as error:  # the hub lets some of its HTTP library's errors through
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
