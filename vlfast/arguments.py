@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,8 @@ from vlfast.engine.settings import REMOTE_WINDOW, Training
 from vlfast.errors import InputError
 from vlfast.recipes import RECIPES
 
-PROGRAM = "python -m vlfast.train --recipe NAME|FILE.py:NAME [--config FILE.toml]"
+DRY_RUN = "--dry-run"
+PROGRAM = f"python -m vlfast.train --recipe NAME|FILE.py:NAME [--config FILE.toml] [{DRY_RUN}]"
 LENGTHS = {"steps", "epochs"}
 
 
@@ -30,27 +32,14 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
     first.add_argument("--config", type=Path)
     known, flags = first.parse_known_args(argv)
     given = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
-    values = _read_toml(known.config) if known.config else {}
-    of_a_run = values.pop("format_version", None) is not None
-    name = values.pop("recipe", None)
-    if not known.recipe and isinstance(name, str) and experiment.names_a_file(name):
-        raise InputError(
-            f"{known.config} names the recipe {name}, but only --recipe runs a file. If you trust "
-            "it, add --recipe with its path."
-        )
-    name = known.recipe or name
-    if name is None and {"-h", "--help"} & set(flags):
-        name = "visdial_base"
-    name, recipe = _named_recipe(name)
-    if not {"data", "help"} & (given | values.keys()):
-        recipe = recipe.at_demo_scale()
-    if of_a_run:
-        values = as_meant(values, type(recipe))
-    if values:
-        recipe = _with_values(recipe, values, known.config)
+    wants_help = bool({"-h", "--help"} & set(flags))
+    name, recipe, in_file = _before_flags(known.recipe, known.config, given, wants_help)
     if len(lengths := LENGTHS & given) == 1:  # the flag replaces the other way to give the length
         flags = [f"--{(LENGTHS - lengths).pop()}=None", *flags]
-    description = f"Trains a recipe: {', '.join(RECIPES)}. The defaults shown are {name}'s."
+    description = (
+        f"Trains a recipe: {', '.join(RECIPES)}. The defaults shown are {name}'s. {DRY_RUN} "
+        "measures the time and memory that the run would take, and saves nothing."
+    )
     recipe = tyro.cli(
         type(recipe),
         default=recipe,
@@ -60,8 +49,50 @@ def parse_recipe(argv: Sequence[str]) -> tuple[str, Training]:
         config=(tyro.conf.FlagCreatePairsOff,),
     )
     # Only here is it known which of the values that equal their defaults were asked for.
-    settled(name, recipe, {key.removeprefix("no_") for key in given} | given | values.keys())
+    settled(name, recipe, {key.removeprefix("no_") for key in given} | given | in_file)
     return name, recipe
+
+
+def recipe_with(name: str, config: Path | None, settings: dict[str, Any]) -> tuple[str, Training]:
+    """As `parse_recipe`, with Python's values in place of the flags."""
+    values = {key: _as_in_toml(key, value) for key, value in settings.items()}
+    given = {key for key in values if (key, settings[key]) != ("data", None)}
+    name, recipe, in_file = _before_flags(name, config, given)
+    recipe = _with_values(recipe, values, "vlfast.fit")
+    settled(name, recipe, given | in_file)
+    return name, recipe
+
+
+def _before_flags(
+    asked: str | None, config: Path | None, given: set[str], wants_help: bool = False
+) -> tuple[str, Training, set[str]]:
+    """The recipe's name, its settings with the file's, and the names of those."""
+    values = _read_toml(config) if config else {}
+    of_a_run = values.pop("format_version", None) is not None
+    name = values.pop("recipe", None)
+    if not asked and isinstance(name, str) and experiment.names_a_file(name):
+        raise InputError(
+            f"{config} names the recipe {name}, but only --recipe runs a file. If you trust "
+            "it, add --recipe with its path."
+        )
+    name, recipe = _named_recipe(asked or name or ("visdial_base" if wants_help else None))
+    if not {"data", "help"} & (given | values.keys()):
+        recipe = recipe.at_demo_scale()
+    if of_a_run:
+        values = as_meant(values, type(recipe))
+    return name, _with_values(recipe, values, config) if values else recipe, set(values)
+
+
+def _as_in_toml(key: str, value: Any) -> Any:
+    if key != "data":
+        refuse_credentials(value, key)
+    if isinstance(value, list | tuple):
+        return [_as_in_toml(key, inner) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "item"):  # NumPy's numbers
+        return value.item()
+    return "None" if value is None else value
 
 
 def run_path(name: str, recipe: Training) -> Path:
@@ -120,7 +151,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _with_values(recipe: Training, values: dict[str, Any], path: Path) -> Training:
+def _with_values(recipe: Training, values: dict[str, Any], path: object) -> Training:
     types = experiment.setting_types(type(recipe))
     changes: dict[str, Any] = dict.fromkeys(LENGTHS) if LENGTHS & values.keys() else {}
     for name, value in values.items():

@@ -19,4 +19,4 @@ def lazy_exports(package: str, **homes: str) -> Callable[[str], Any]:
 
 def lazily(address: str) -> Callable[..., Any]:
     """The function or class at MODULE:NAME, which is imported when it is called."""
-    return lambda *arguments: pkgutil.resolve_name(address)(*arguments)
+    return lambda *given, **named: pkgutil.resolve_name(address)(*given, **named)

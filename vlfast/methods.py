@@ -40,6 +40,8 @@ class Method:
     scores: Callable[..., "Scores"] | None = None
     # The metrics of two models' ensemble, by the second one's share.
     sweep: Callable[[Any, Any], list[dict[str, float]]] | None = None
+    # Opens a checkpoint as an object that ranks options from plain text.
+    ranker: Callable[..., Any] | None = None
     # Its published figures and its sections of the report.
     report: Callable[[], "MethodReport"] | None = None
 
@@ -54,6 +56,7 @@ METHODS = {
         evaluate=lazily("vlfast.visdial.evaluation:evaluate"),
         scores=lazily("vlfast.visdial.results:RoundScores"),
         sweep=lazily("vlfast.visdial.results:sweep"),
+        ranker=lazily("vlfast.visdial.ranker:Ranker.from_checkpoint"),
         report=lazily("vlfast.visdial.report:report"),
     ),
     "vcr": Method(
@@ -63,6 +66,7 @@ METHODS = {
         sharding=("vlfast.vcr.prepare.commands:vcr",),
         evaluate=lazily("vlfast.vcr.evaluation:evaluate"),
         scores=lazily("vlfast.vcr.results:QuestionScores"),
+        ranker=lazily("vlfast.vcr.answerer:Answerer.from_checkpoint"),
         report=lazily("vlfast.vcr.report:report"),
     ),
     # These three train the same encoder as VisDial, so its released format holds their models.

@@ -10,7 +10,8 @@ PACKAGE = Path(__file__).parents[2] / "vlfast"
 
 # A part of the package may import only from the layers after its own.
 LAYERS = [
-    "train evaluate shard report export",
+    "fitting",
+    "train evaluate predict shard report export",
     "arguments",
     "recipes analysis",
     "methods",
@@ -128,7 +129,7 @@ def test_settings_commands_and_readers_load_no_torch():
         name
         for name, path in FILES.items()
         if path.stem in ("__init__", "settings", "commands")
-        or DEPTHS.get(part(name)) == 0
+        or DEPTHS.get(part(name)) in (0, 1)
         or name.removeprefix("vlfast.").startswith(WITHOUT_TORCH)
     ]
     culprits = {

@@ -3,6 +3,7 @@
 import itertools
 import math
 import signal
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -15,6 +16,7 @@ from vlfast.console import Advance, format_metrics, progress, say
 from vlfast.data.remote.address import Address
 from vlfast.engine import ranks
 from vlfast.engine.checkpoints import Saved
+from vlfast.engine.outline import outline
 from vlfast.engine.run_folder import RunFolder
 from vlfast.engine.schedule import out_of_patience, plateau_cut
 from vlfast.engine.settings import Training
@@ -33,18 +35,18 @@ class Trainer(Generic[B]):
         self.updates = Updates(task, settings)
         self.step = run.resume(task.fingerprint, self.updates.optimizer.load_state)
         self._unlogged: list[tuple[dict[str, Any], list[str], Tensor]] = []
+        self._main_loss = ""
         self._logged_at = self._saved_at = time.monotonic()
 
     def train(self) -> dict[str, float]:
         """Trains to the end or to `max_steps`, and returns the metrics of the best checkpoint."""
         settings, length = self.settings, self.updates.length
-        stop = length if settings.max_steps is None else min(length, settings.max_steps)
-        every = settings.validation_interval(length, self.updates.order.steps_per_epoch)
+        stop, every = self.updates.stop, self.updates.between_validations
         resumes, start = self.run.start is not None, settings.validate_start and settings.init
         if resumes:
             say(f"Resuming {self.run.path} after step {self.step:,} of {length:,}.")
         if self.step < stop:
-            _describe(settings, length, every)
+            outline(self.updates, self.step)
 
         def validate() -> Saved | None:
             return self._validate(self.step % every == 0 or self.step == length)
@@ -110,6 +112,7 @@ class Trainer(Generic[B]):
                 self.step = batch.step
                 rate = self.updates.rate(self.settings.lr, self.step)
                 record = {"step": self.step, "epoch": batch.epoch, "lr": rate}
+                self._main_loss = next(iter(batch.passes[0].counts))
                 self._unlogged.append((record, batch.names, values))
 
                 now = time.monotonic()
@@ -167,7 +170,9 @@ class Trainer(Generic[B]):
             records.append(record | {"loss": sum(losses)} | parts | extras)
         self.run.log(records)
         self._unlogged, self._logged_at = [], now
-        return len(records), f"loss {records[-1]['loss']:.3f}"
+        # The total can fall while the model gets no better at its task.
+        main = statistics.fmean(record[f"{self._main_loss}_loss"] for record in records)
+        return len(records), f"{self._main_loss} loss {main:.3f} lr {records[-1]['lr']:.2g}"
 
     def _save(self) -> None:
         if ranks.first():
@@ -192,14 +197,6 @@ def _stop_signals() -> list[int]:
     """Under nohup, a hang-up stays ignored."""
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in SIGNALS if not (nohup and number == signal.SIGHUP)]
-
-
-def _describe(settings: Training, length: int, every: int) -> None:
-    schedule = settings.schedule_for(length)
-    warmup = 0 if schedule.shape == "plateau" else math.ceil(schedule.warmup)
-    say(f"Updates: {length:,} in all, {warmup:,} of warm-up, {every:,} between validations.")
-    if warmup > length:
-        say("This --warmup outlasts the run, so the rate never reaches --lr.")
 
 
 def _arriving(batches: Iterator[Batch[B]], remote: bool) -> Iterator[Batch[B]]:

@@ -59,7 +59,7 @@ class Pass(Generic[B]):
     """The part of an update's batch that takes one call of `losses`."""
 
     batch: B
-    counts: dict[str, int]  # per loss, the number of terms in this pass's sum
+    counts: dict[str, int]  # per loss, the main one first: the number of terms in this pass's sum
     # Whether a CUDA graph of one pass serves every other whose tensors have the same shapes.
     capturable: bool = False
     # Of an item too large for memory, the pieces before `batch`. Only a `Divisible` task has any.

@@ -46,6 +46,9 @@ class Updates(Generic[B]):
         if task.shard_source:
             task.shard_source.require_room(self.order)
         self.length = settings.steps or (settings.epochs or 0) * self.order.steps_per_epoch
+        most, epoch = settings.max_steps, self.order.steps_per_epoch
+        self.stop = self.length if most is None else min(self.length, most)
+        self.between_validations = settings.validation_interval(self.length, epoch)
         # A rank with no items runs one of another's at no weight, so it meets every collective.
         self._counted = ranks.rank() < min(settings.batch_size, len(task.item_shards))
         if ranks.active():
