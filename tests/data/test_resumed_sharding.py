@@ -13,8 +13,9 @@ from functools import partial
 
 import numpy as np
 import pytest
+from benchmarks.fake_features import random_regions
 from support.conversions import Vcr, VisDial, content, interrupt, kept_samples, spy
-from support.data_files import random_regions, write_json
+from support.data_files import write_json
 from support.helpers import TINY, write_checkpoint
 
 from vlfast.data.partial import Partial

@@ -3,8 +3,9 @@
 import itertools
 
 import pytest
+from benchmarks.fake_features import random_regions, tsv_line
 
-from support.data_files import random_regions, small_dialogs, small_tokenizer, tsv_line, write_json
+from support.data_files import small_dialogs, small_tokenizer, write_json
 from support.vcr_released import GOLDEN, Released, number
 from vlfast.data import writer
 from vlfast.data.features import stored as features

@@ -1,12 +1,8 @@
 """Small input files, written as their sources write them."""
 
-import base64
 import itertools
 import json
 
-import numpy as np
-
-from vlfast.data.features.regions import Regions
 from vlfast.data.text.tokenizer import Tokenizer
 
 WORDS = ["is", "it", "a", "cat", "dog", "red", "blue", "yes", "no", "two", "cafe", "##s", "[", "]"]
@@ -54,32 +50,6 @@ def small_dialogs():
             ],
         }
     }
-
-
-def random_regions(seed, count=3, width=8, classes=None):
-    random = np.random.default_rng(seed)
-    return Regions(
-        random.random((count, width), np.float32),
-        np.sort(random.random((count, 4), np.float32) * 300),
-        640,
-        480,
-        random.random((count, classes), np.float32) if classes else None,
-    )
-
-
-def tsv_line(image_id, regions, lxmert=False):
-    def encode(values, dtype="<f4"):
-        return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
-
-    count = len(regions.boxes)
-    if lxmert:
-        labels = [encode(range(count), "<i8"), encode(np.ones(count))] * 2
-        fields = [image_id, regions.height, regions.width, *labels]
-    else:
-        fields = [image_id, regions.width, regions.height]
-    arrays = [regions.boxes, regions.features, regions.classes]
-    fields += [count, *(encode(values) for values in arrays if values is not None)]
-    return "\t".join(map(str, fields)) + "\n"
 
 
 def vcr_line(annot_id, img_id):

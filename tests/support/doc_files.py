@@ -1,16 +1,15 @@
 """Tiny stand-ins for the downloads and hub models that the docs name."""
 
-import base64
 import json
 import shutil
 
-import h5py
 import numpy as np
 import transformers
+from benchmarks import fake_features
+from benchmarks.fake_features import random_regions, starter_h5, vilbert_lmdb
 from safetensors.torch import save_file
 
-from support.data_files import random_regions, tsv_line, write_json
-from support.feature_files import starter_h5, vilbert_lmdb
+from support.data_files import write_json
 from support.helpers import TINY, TOKENIZER
 from support.pretrain_helpers import image_id, sentence, url, vqa_records
 from support.vision_helpers import picture, write_detector, write_images
@@ -82,7 +81,7 @@ def regions(image):
 
 
 def write_tsv(path, image_ids):
-    path.write_text("".join(tsv_line(one, regions(one)) for one in image_ids))
+    fake_features.write_tsv(path, ((one, regions(one)) for one in image_ids))
 
 
 def write_dialogs(folder, split, rng):
@@ -143,13 +142,13 @@ def write_vcr(folder, split, rng):
     (path := folder / f"{split}.jsonl").write_text("".join(lines))
 
     def write_h5(name, shapes):
-        with h5py.File(folder / f"{name}_{split}.h5", "a") as file:
-            for key, rows in shapes.items():
-                file[key] = rng.random((rows, 2048 if "features" in name else 768), np.float32)
+        width = 2048 if "features" in name else 768
+        arrays = ((key, rng.random((rows, width), np.float32)) for key, rows in shapes.items())
+        fake_features.write_h5(folder / f"{name}_{split}.h5", arrays)
 
     write_h5("attribute_features", {f"{image}/features": 2 for image in IMAGES[split]})
     write_h5("new_tag_features", {f"{image}/features": 1 for image in IMAGES[split]})
-    first_class = base64.b64encode(bytes(8)).decode()
+    first_class = fake_features.encode([0], "<i8")
     detections = "".join(f"{image}\t1\t{first_class}\n" for image in IMAGES[split])
     (folder / f"new_tag_features_light_weight_{split}.tsv").write_text(detections)
     (folder / "objects_vocab.txt").write_text("cup\n" + "wall\n" * 1599)

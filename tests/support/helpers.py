@@ -1,11 +1,11 @@
 """Small models, rounds and shards for tests."""
 
-import base64
 import json
 from dataclasses import replace
 
 import numpy as np
 import torch
+from benchmarks.fake_features import Detected, write_tsv
 
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.updates import Updates
@@ -67,6 +67,16 @@ def write_checkpoint(folder, config=TINY, source="test", deviation=0.2, seed=0, 
     return folder
 
 
+def small_regions(rng, classes=True, least=1, most=6):
+    """In the widths of the tiny model."""
+    count = int(rng.integers(least, most + 1))
+    boxes = np.sort(rng.uniform(0, 99, (count, 2, 2)), axis=1).reshape(count, 4)
+    features = rng.normal(size=(count, 8))
+    return Detected(
+        features, boxes, 100, 100, rng.dirichlet(np.ones(5), count) if classes else None
+    )
+
+
 def write_split(
     data,
     split,
@@ -85,7 +95,7 @@ def write_split(
         return " ".join(rng.choice(WORDS, rng.integers(longest + 1)))
 
     answers = [sentence(5) for _ in range(40)]
-    dialogs, dense, lines = [], [], []
+    dialogs, dense, images = [], [], {}
     for image_id in range(100, 100 + count):
         rounds = []
         for _ in range(turns):
@@ -100,12 +110,7 @@ def write_split(
         dense.append({"image_id": image_id, "round_id": 1 + image_id % 3, "relevance": relevance})
         if image_id >= 108 and "gt_index" in (turn := rounds[image_id % 3]):
             relevance[turn["gt_index"]] = 1  # or a larger file would look shuffled
-        regions = int(rng.integers(1, 7))
-        corners = np.sort(rng.uniform(0, 99, (regions, 2, 2)), axis=1)
-        arrays = [corners.reshape(regions, 4), rng.normal(size=(regions, 8))]
-        arrays += [rng.dirichlet(np.ones(5), regions)] * classes
-        encoded = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
-        lines.append("\t".join([str(image_id), "100", "100", str(regions), *encoded]) + "\n")
+        images[image_id] = small_regions(rng, classes)
 
     files = data / "files" / split
     files.mkdir(parents=True)
@@ -116,7 +121,7 @@ def write_split(
     }
     (files / "dialogs.json").write_text(json.dumps({"data": content}))
     (files / "dense.json").write_text(json.dumps(dense))
-    (files / "features.tsv").write_text("".join(lines))
+    write_tsv(files / "features.tsv", images.items())
     shard_visdial(
         files / "dialogs.json",
         data,

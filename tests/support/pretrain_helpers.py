@@ -1,12 +1,12 @@
 """Small sets of captions and questions, as files and as shards."""
 
-import base64
 import json
 import zlib
 
 import numpy as np
+from benchmarks.fake_features import write_tsv
 
-from support.helpers import TOKENIZER, WORDS
+from support.helpers import TOKENIZER, WORDS, small_regions
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.vision.flags import RegionFlags
 
@@ -24,16 +24,8 @@ def image_id(address):
 
 
 def write_features(path, image_ids, classes=True, source="test", least=1, most=6):
-    lines = []
-    for one in dict.fromkeys(image_ids):
-        rng = np.random.default_rng(one)
-        count = int(rng.integers(least, most + 1))
-        corners = np.sort(rng.uniform(0, 99, (count, 2, 2)), axis=1)
-        arrays = [corners.reshape(count, 4), rng.normal(size=(count, 8))]
-        arrays += [rng.dirichlet(np.ones(5), count)] * classes
-        encoded = [base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays]
-        lines.append("\t".join([str(one), "100", "100", str(count), *encoded]) + "\n")
-    path.write_text("".join(lines))
+    rngs = {one: np.random.default_rng(one) for one in image_ids}
+    write_tsv(path, ((one, small_regions(rng, classes, least, most)) for one, rng in rngs.items()))
     return RegionFlags((path,), source)
 
 

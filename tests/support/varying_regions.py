@@ -1,6 +1,8 @@
 """Shards whose images differ in their number of regions."""
 
-from support.data_files import random_regions, small_dialogs, write_json
+from benchmarks.fake_features import random_regions
+
+from support.data_files import small_dialogs, write_json
 from support.feature_files import LAYOUTS
 from support.helpers import TOKENIZER
 from vlfast.visdial.sharding import shard_visdial

@@ -1,6 +1,5 @@
 """VCR's files in the released layout."""
 
-import base64
 import copy
 import json
 import pickle
@@ -10,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from benchmarks.fake_features import encode
 
 from support.helpers import TOKENIZER
 from vlfast.data.reader import Split
@@ -38,8 +38,7 @@ def write_lines(path, items):
 
 
 def tsv_row(image, classes):
-    encoded = base64.b64encode(np.array(classes, "<i8").tobytes()).decode()
-    return f"{image}\t{len(classes)}\t{encoded}\r\n"
+    return f"{image}\t{len(classes)}\t{encode(classes, '<i8')}\r\n"
 
 
 class Released:

@@ -3,15 +3,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.data_files import (
-    VOCABULARY,
-    pieces,
-    random_regions,
-    small_dialogs,
-    small_tokenizer,
-    tsv_line,
-    write_json,
-)
+from benchmarks.fake_features import random_regions, tsv_line
+from support.data_files import VOCABULARY, pieces, small_dialogs, small_tokenizer, write_json
 
 from vlfast import scores, shard
 from vlfast.data.features.regions import region_rows

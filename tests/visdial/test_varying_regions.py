@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.data_files import random_regions
+from benchmarks.fake_features import random_regions
 from support.helpers import gradients, recipe, updates, write_checkpoint
 from support.varying_regions import IMAGES, shard
 

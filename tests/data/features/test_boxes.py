@@ -5,7 +5,8 @@ from zlib import crc32
 
 import numpy as np
 import pytest
-from support.data_files import small_dialogs, tsv_line, write_json
+from benchmarks.fake_features import tsv_line
+from support.data_files import small_dialogs, write_json
 from support.helpers import TOKENIZER
 
 from vlfast.data.features.regions import Regions, region_rows

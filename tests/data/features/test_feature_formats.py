@@ -7,8 +7,15 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from support.data_files import random_regions
-from support.feature_files import LAYOUTS, info, mmf_npy, starter_h5, tsv_parts, write_lmdb
+from benchmarks.fake_features import (
+    info,
+    mmf_npy,
+    random_regions,
+    starter_h5,
+    tsv_parts,
+    write_lmdb,
+)
+from support.feature_files import LAYOUTS
 from support.feature_layouts import COUNTS, IDS, IMAGES, NAMED, read, write
 
 from vlfast.data.features.regions import half_precision, region_rows

@@ -5,7 +5,7 @@ from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
-from support.data_files import random_regions, tsv_line
+from benchmarks.fake_features import random_regions, tsv_line
 
 from vlfast.data.features.regions import region_rows
 from vlfast.data.features.stored import ImageFeatures

@@ -1,14 +1,13 @@
 """Feature files that resemble bottom-up's, as other converters and hurried users write them."""
 
-import base64
 import json
 from dataclasses import replace
 
 import lmdb
 import numpy as np
 import pytest
-from support.data_files import random_regions, tsv_line
-from support.feature_files import COLUMNS, LAYOUTS, write_lmdb
+from benchmarks.fake_features import COLUMNS, encode, random_regions, tsv_line, write_lmdb
+from support.feature_files import LAYOUTS
 
 from vlfast.data.features.encoded import require_float32
 from vlfast.data.features.regions import half_precision, region_rows
@@ -30,10 +29,6 @@ def stored(regions):
 def tsv(folder, *lines):
     (folder / "f.tsv").write_text("".join(lines))
     return folder / "f.tsv"
-
-
-def encode(values, dtype="<f4"):
-    return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from benchmarks.fake_features import random_regions
 from safetensors.numpy import load_file
-from support.data_files import random_regions
 
 from vlfast.data.features.regions import Regions, half_precision, region_rows, to_half
 from vlfast.errors import InputError
