@@ -1,5 +1,6 @@
 """Checks each case's output, then times it beside its peer."""
 
+import json
 import sys
 import tempfile
 import time
@@ -9,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchmarks import pages, records
 from benchmarks.cases import H100_TARGETS, load, select
 from benchmarks.options import parse_options
-from benchmarks.report import Row, print_table, write_chart, write_json
+from benchmarks.report import Row, chart, print_table
 
 from vlfast.console import run_command, say
 from vlfast.engine.launch import tune_allocator
@@ -24,11 +26,15 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
+    if options.write_pages:
+        pages.write_pages()
+        return
     names = select(options.only, options.check_gpu)
     tune_allocator()
-    for path in options.json, options.chart:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
+    if options.json:
+        records.claim(options.json, "--json", records.is_record)
+    if options.chart:
+        records.claim(options.chart, "--chart", records.is_chart)
 
     from benchmarks.harness import Bench
 
@@ -38,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print_table(rows, bench.conditions)
     if options.chart:
-        write_chart(rows, bench.conditions, options.chart)
+        records.write(options.chart, chart(rows, bench.conditions))
     if failed:
         sys.exit(f"error: no timing for {', '.join(failed)}. The reasons are above.")
 
@@ -52,10 +58,12 @@ def _run(bench: "Bench", names: list[str]) -> tuple[list[Row], list[str]]:
     guarded = bench.on_gpu and not options.compile_in
     rows: list[Row] = []
     failed = []
+    kept = records.read(options.json) if options.json and options.add else []
 
     def save() -> None:  # after every case, so that an interrupted run keeps its rows
         if options.json:
-            write_json(rows, bench.conditions, options.json)
+            entries = records.merge(kept, records.entries(rows, bench.conditions))
+            records.write(options.json, json.dumps(entries, indent=2) + "\n")
 
     if guarded:
         card.require_idle(bench.device)

@@ -1,11 +1,14 @@
 import importlib
+import inspect
 import json
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -22,7 +25,6 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def tool(monkeypatch):
     """Imports a module of tools/."""
-    monkeypatch.syspath_prepend(ROOT / "tools")
     monkeypatch.chdir(ROOT)  # where train_startup's process finds a vlfast that is not installed
     return importlib.import_module
 
@@ -40,7 +42,7 @@ def bench(tool, tmp_path):
 def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
     rows = bench("--chart", tmp_path / "chart.svg")
     names = [row["name"] for row in rows]
-    for case in set(tool("benchmarks.cases").CASES) - {"tags"}:  # which needs NLTK's data
+    for case in set(tool("benchmarks.cases").select([])) - {"tags"}:  # which needs NLTK's data
         assert any(name.startswith(case) for name in names), case
     assert len(set(names)) == len(names)
     table = capsys.readouterr().out
@@ -52,6 +54,36 @@ def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
         assert (row["ratio"] > 1) == faster
         assert row["name"] in table
         assert (row["name"] in labels) == row["peer_measured"]
+
+
+def test_every_command_has_a_job(tool):
+    assert tool("benchmarks.commands.jobs").JOBS.keys() == tool("benchmarks.cases").COMMANDS.keys()
+
+
+def test_a_command_is_measured_at_each_share_and_without_the_benchs_memory(bench, tmp_path):
+    flags = "--only", "command_shard_h5", "--scratch", tmp_path / "kept", "--shares", 0, 0.01
+    rows = bench(*flags)
+    assert [row["sizes"]["inputs"] for row in rows] == [10, 21]
+    for row in rows:
+        assert row["sizes"]["written_bytes"] > row["sizes"]["inputs"] * 36 * 2048 * 2
+        assert row["cpu_seconds"] > 0
+        assert row["peer_peak_memory_gb"] < 0.1  # this process holds torch, and so far more
+    assert len(list((tmp_path / "kept").iterdir())) == 2
+
+
+def test_a_command_that_fails_is_not_timed(bench, tool, monkeypatch, capsys):
+    jobs = tool("benchmarks.commands.jobs")
+    monkeypatch.setitem(jobs.JOBS, "help_train", partial(jobs.load, "exit('it broke')", "sys"))
+    with pytest.raises(SystemExit, match="no timing for command_help_train"):
+        bench("--only", "command_help_train")
+    assert "it broke" in capsys.readouterr().err
+
+
+def test_checking_a_card_leaves_out_the_cases_that_never_use_it(tool):
+    cases = tool("benchmarks.cases")
+    for name in cases.select([], check_gpu=True):
+        source = inspect.getsource(inspect.getmodule(cases.load(name)))
+        assert re.search(r"bench\.(device|op_row|budget_row)", source), name
 
 
 def test_tags_are_checked_then_timed(bench, nltk_data, monkeypatch):

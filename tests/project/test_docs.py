@@ -4,8 +4,6 @@ A page starts in an empty folder with the downloads of `doc_files`, and with wha
 BEFORE makes. Commands run in this process, cut short by `Reader` and `small`.
 """
 
-import fnmatch
-import functools
 import importlib
 import os
 import pkgutil
@@ -14,7 +12,6 @@ import shlex
 import sys
 import tomllib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -90,12 +87,14 @@ GIVEN = {
     },
 }
 # A command is parsed as the page has it, and then runs with these values.
-LOCAL = {"--gpus": "None", "--memory-gb": "None", "--device": "cpu", "--cache-dir": "cache"}
-SMALL_TOOLS = {
-    "bench": "--size tiny --device cpu",
-    "index_memory": "--samples 60000",
-    "scale": "--only shard_text --shares 0 --seconds 0 --scratch None",
+LOCAL = {
+    "--shares": "0",
+    "--gpus": "None",
+    "--memory-gb": "None",
+    "--device": "cpu",
+    "--cache-dir": "cache",
 }
+SMALL_TOOLS = {"bench": "--size tiny --device cpu"}
 SMALL_DEMOS = {
     "vlfast.visdial.demo.DIALOGS": {"train": 4, "val": 2},
     "vlfast.pretrain.demo.IMAGES": {"train": 100, "val": 4},
@@ -160,10 +159,6 @@ def parse(module, flags):
         tyro.cli(command.Evaluation, args=flags)
     elif module == "bench":
         command.parse_options(flags)
-    else:
-        given = tyro.cli(functools.wraps(command.main)(lambda **given: given), args=flags)
-        for pattern in given.get("only", ()):
-            assert fnmatch.filter(pkgutil.resolve_name("scaling.cases.CASES"), pattern)
 
 
 def call(module, flags, patch):
@@ -171,7 +166,7 @@ def call(module, flags, patch):
     patch.setattr(sys, "argv", [module, *flags])
     main = importlib.import_module(module).main
     try:
-        tyro.cli(main) if module in ("index_memory", "scale") else main()
+        main()
     except SystemExit as stop:
         return stop.code
     return 0
@@ -195,12 +190,7 @@ def downloads(tmp_path_factory):
 
 
 @pytest.fixture
-def tools(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tools")
-
-
-@pytest.fixture
-def small(downloads, tools, tmp_path, monkeypatch):
+def small(downloads, tmp_path, monkeypatch):
     """A working directory in which everything is tiny, and nothing is fetched."""
     for path in *downloads.iterdir(), ROOT / "examples":
         (tmp_path / path.name).symlink_to(path)
@@ -216,7 +206,8 @@ def small(downloads, tools, tmp_path, monkeypatch):
     # Of a command's cases only the first runs, since test_bench runs them all.
     select = pkgutil.resolve_name("bench.select")
     monkeypatch.setattr("bench.select", lambda *given: select(*given)[:1])
-    monkeypatch.setattr("scale.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr("benchmarks.card.prepare", lambda *_: "The GPU tests are in this suite.")
+    monkeypatch.setattr("benchmarks.records.write", lambda *_: None)  # spares the real pages
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -272,7 +263,7 @@ def named(pattern, blocks=False):
     }
 
 
-def test_named_flags_exist(tools, monkeypatch, capsys):
+def test_named_flags_exist(monkeypatch, capsys):
     asked = [(module, []) for module in (*COMMANDS, *SMALL_TOOLS)]
     asked += [("vlfast.shard", [name]) for name in ("visdial", "vcr", "cc", "vqa", "verify")]
     asked += [("vlfast.train", ["--recipe", name]) for name in RECIPES]
@@ -284,9 +275,10 @@ def test_named_flags_exist(tools, monkeypatch, capsys):
     assert not {(page, f) for page, text in ours for f in re.findall(flag, text) if f not in known}
 
 
-def test_named_recipes_exist(tools):
+def test_named_recipes_exist():
     # Bench cases, metrics, and the runs in a page's tables have names of the same form.
     names = [*RECIPES, *vars(metrics), *pkgutil.resolve_name("benchmarks.cases.CASES")]
+    names += [f"{case}_streamed" for case in pkgutil.resolve_name("benchmarks.cases.VCR_TARGETS")]
     runs = named(r"runs/(\w+)", blocks=True)
     found = named(
         r"(?:^|--recipe )((?:visdial|tabvcr|r2c|r2cpp|vcr)_[a-z_]+\*?|\w+_pretrain)(?: |$)"

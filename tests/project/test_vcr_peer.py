@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +13,10 @@ from vlfast.vcr.task import VcrTask
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def setting(request, monkeypatch, tmp_path):
+def setting(request, tmp_path):
     """Makes a tiny bench, and a recipe on its world."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
     from benchmarks.harness import Bench
     from benchmarks.models.vcr_world import SPLIT, write_world
     from benchmarks.options import Options

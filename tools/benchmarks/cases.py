@@ -47,6 +47,30 @@ PATHS = {
     "ranker": ("ranker_graphs",),
     "metrics": ("ranking", "tally"),
 }
+# By command, the real number of its dialogs, images, captions or questions, if that matters.
+TRAIN, VAL, VCR_TRAIN = 123_287, 2064, 212_923
+HELPED = ["train", "evaluate", "export", "report", "shard"]
+HELPED += [f"shard_{name}" for name in ("visdial", "vcr", "cc", "vqa", "verify", "inspect")]
+IMPORTED = "vlfast", "metrics", "analysis", "new_tags", "ranker", "vcr_model"
+COMMANDS = {
+    **{f"help_{name}": 0 for name in HELPED},
+    **{f"import_{name}": 0 for name in IMPORTED},
+    **{f"shard_{kind}": TRAIN for kind in ("text", "built_options", "few_options")},
+    **{f"shard_{kind}": VAL for kind in ("many_options", "long_text", "varying_regions")},
+    **{f"shard_{layout}": VAL for layout in ("tsv", "lmdb", "h5", "npy", "npz")},
+    "shard_images": 8,
+    "shard_cc": 3_318_333,
+    "shard_vqa": 658_111,
+    "shard_vcr_narrow": VCR_TRAIN,
+    "shard_vcr_released": 2000,
+    "shard_vcr_bert": VCR_TRAIN // 10,
+    **dict.fromkeys(["verify", "inspect", "metrics_numpy", "metrics_torch"], TRAIN),
+    **dict.fromkeys(["metrics_many_options", "ranker", "report"], VAL),
+    **{f"evaluate_{kind}": VAL for kind in ("ranks", "scores", "sweep")},
+    "export": 0,
+    **dict.fromkeys(["start_visdial", "resume_visdial", "epoch"], TRAIN),
+    **dict.fromkeys(["start_vcr", "resume_vcr"], VCR_TRAIN),
+}
 
 CASES = {
     **{name: "models.scoring" if "score" in name else "models.training" for name in H100_TARGETS},
@@ -63,7 +87,7 @@ CASES = {
     "vcr_embed": "models.vcr_embed",
     **{f"attention_{use}": "ops.attention" for use in ATTENTION_USES},
     **{name: f"ops.{name}" for name in ("add_norm", "linear_gelu", "adam", "metrics")},
-    **{name: f"commands.{name}" for name in ("reader", "tsv")},
+    **{name: f"commands.{name}" for name in ("reader", "index", "tsv")},
     **{f"shard_{kind}": "commands.sharding" for kind in ("text", "tsv", "cc", "vqa", "vcr")},
     "tags": "commands.tags",
     "extraction": "models.extraction",
@@ -71,9 +95,10 @@ CASES = {
     **dict.fromkeys(VCR_TARGETS, "models.vcr"),
     "capped_train_dense_joint": "models.paths",
     **{f"paths_{name}": "models.paths" for name in PATHS},
+    **{f"command_{name}": "commands.costs" for name in COMMANDS},
 }
-# --check-gpu leaves these out.
-HOST_ONLY = ("reader", "tsv", "shard", "tags", "batches", "text", "cpu")
+# --check-gpu leaves these out. Only the text cases can use a GPU, where they have no target.
+HOST_ONLY = ("command", "index", "reader", "tsv", "shard", "tags", "batches", "text", "cpu")
 
 
 def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:
@@ -82,7 +107,7 @@ def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:
             raise InputError(f"No case starts with {prefix!r}. The cases: {', '.join(CASES)}.")
     if prefixes:
         return [name for name in CASES if name.startswith(tuple(prefixes))]
-    return [name for name in CASES if not (check_gpu and name.startswith(HOST_ONLY))]
+    return [name for name in CASES if not name.startswith(HOST_ONLY if check_gpu else "command")]
 
 
 def load(name: str) -> Callable[["Bench", str], Iterator[Row]]:

@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import importlib.metadata
 import io
 import os
 import platform
+import re
 import shutil
 import statistics
 import subprocess
@@ -28,6 +30,7 @@ from vlfast.ops import streams
 Work = Callable[[], object]
 F = TypeVar("F", bound=Callable[..., Any])
 
+PEER_PACKAGES = "transformers", "openvino", "onnxruntime"
 MOST_SAMPLES = 50
 GRAPHED_CALLS = 10  # of an op in one replay, so that launching it counts for little
 
@@ -40,6 +43,9 @@ class Lap(NamedTuple):
 class Bench:
     def __init__(self, options: Options, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
+        if options.threads:
+            os.environ["OMP_NUM_THREADS"] = str(options.threads)  # for the commands' processes
+            torch.set_num_threads(options.threads)
         self.device = choose_device(options.device)
         self.dtype = compute_dtype(options.precision, self.device)
         self.on_gpu = self.device.type == "cuda"
@@ -65,6 +71,7 @@ class Bench:
             "threads": torch.get_num_threads(),
             "torch": torch.__version__,
             "python": platform.python_version(),
+            **{package: _version(package) for package in PEER_PACKAGES},
             "precision": str(self.dtype).removeprefix("torch."),
             "kernels": options.kernels,
             "size": self.size.name,
@@ -235,14 +242,30 @@ class _Graph:
 
 
 def _commit() -> str | None:
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-    if not shutil.which("git"):
+    """Records and pages do not make it dirty, or each run that adds to a record would be."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(Path(__file__).parents[2]), *arguments]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    if not (shutil.which("git") and (commit := git("describe", "--always"))):
         return None
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    spared = ":!tools/benchmarks/results", ":!docs", ":!*.md"
+    return f"{commit}-dirty" if git("diff", "--name-only", "HEAD", "--", *spared) else commit
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _processor() -> str:
-    return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+    info = Path("/proc/cpuinfo")  # only Linux has it
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    name = named[1].strip() if named else platform.machine()
+    return f"{name} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _run_all(works: list[Work]) -> None:

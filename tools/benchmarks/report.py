@@ -1,16 +1,16 @@
-"""The results: as a table, as JSON and as a chart."""
+"""A result, and results as a table and as a chart."""
 
-import json
 import math
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+CHART_TITLE = "Speed as a multiple of the peer's. A black mark is the target."
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Row:
     peak_memory_gb: float | None = None
     peer_peak_memory_gb: float | None = None
     useful_tflops: float | None = None
+    cpu_seconds: float | None = None  # of a command, with its workers
+    peer_cpu_seconds: float | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     note: str = ""
     profile: dict[str, float] | None = None  # behind a miss: kinds of kernel, as shares of the time
@@ -43,10 +45,14 @@ class Row:
             return None
         return self.value >= (self.target_value or 0) and self.ratio >= (self.target_ratio or 0)
 
+    @property
+    def target(self) -> str:
+        ratio = f"{self.target_ratio:g}x" if self.target_ratio else ""
+        return " and ".join(filter(None, (number(self.target_value), ratio)))
 
-def write_json(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:
-    records = [asdict(row) | {"ratio": row.ratio, "met": row.met} | conditions for row in rows]
-    path.write_text(json.dumps(records, indent=2) + "\n")
+    @property
+    def shares(self) -> str:
+        return ", ".join(f"{kind} {share:.0%}" for kind, share in (self.profile or {}).items())
 
 
 def print_table(rows: list[Row], conditions: dict[str, Any]) -> None:
@@ -56,34 +62,33 @@ def print_table(rows: list[Row], conditions: dict[str, Any]) -> None:
         words = title in ("case", "unit", "peer")
         table.add_column(title, justify="left" if words else "right", no_wrap=title != "peer")
     for row in rows:
-        targets = _number(row.target_value), f"{row.target_ratio:g}x" if row.target_ratio else ""
+        label = f"{row.name} of {n:,}" if (n := row.sizes.get("inputs")) else row.name
         table.add_row(
-            row.name + (f" [{notes.index(row.note) + 1}]" if row.note else ""),
-            _number(row.value),
+            label + (f" [{notes.index(row.note) + 1}]" if row.note else ""),
+            number(row.value),
             row.unit,
-            _number(row.peer_value),
+            number(row.peer_value),
             f"{row.ratio:.2f}x",
-            ", ".join(filter(None, targets)) + {None: "", True: " met", False: " MISSED"}[row.met],
-            _number(row.peak_memory_gb),
-            _number(row.useful_tflops),
+            row.target + {None: "", True: " met", False: " MISSED"}[row.met],
+            number(row.peak_memory_gb),
+            number(row.useful_tflops),
             row.peer,
         )
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
     console.print(_caption(conditions), table)
-    for number, note in enumerate(notes, 1):
-        console.print(f"[{number}] {note}")
+    for place, note in enumerate(notes, 1):
+        console.print(f"[{place}] {note}")
     for row in rows:
         if row.profile:
-            parts = (f"{kind} {share:.0%}" for kind, share in row.profile.items())
-            console.print(f"The time of {row.name}: {', '.join(parts)}.")
+            console.print(f"The time of {row.name}: {row.shares}.")
 
 
-def write_chart(rows: list[Row], conditions: dict[str, Any], path: Path) -> None:
+def chart(rows: list[Row], conditions: dict[str, Any]) -> str:
     """Bars from 1x on a logarithmic axis, for the rows whose peer was measured."""
     rows = [row for row in rows if row.peer_measured]
     ratios = [1.0, 2.0, *(row.ratio for row in rows), *(row.target_ratio or 1 for row in rows)]
     low, high = math.floor(math.log2(min(ratios))), math.ceil(math.log2(max(ratios)))
-    left, span, top, pitch, width = 230, 400, 60, 20, 960
+    left, span, top, pitch, width = 300, 400, 60, 20, 1030
     bottom = top + pitch * len(rows)
 
     def x(ratio: float) -> int:
@@ -99,7 +104,7 @@ def write_chart(rows: list[Row], conditions: dict[str, Any], path: Path) -> None
 
     parts = [
         rect(0, 0, width, bottom + 30, "#fff"),
-        text(12, 22, "Speed as a multiple of the peer's. A black mark is the target."),
+        text(12, 22, CHART_TITLE),
         text(12, 40, _caption(conditions), colour="#666"),
     ]
     for tick in (2.0**power for power in range(low, high + 1)):
@@ -115,10 +120,9 @@ def write_chart(rows: list[Row], conditions: dict[str, Any], path: Path) -> None
         ]
         if row.target_ratio:
             parts.append(rect(x(row.target_ratio) - 1, y - 2, 2, 18, "#000"))
-    path.write_text(
+    return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" '
-        'font-family="sans-serif" font-size="12">\n' + "\n".join(parts) + "\n</svg>\n",
-        "utf-8",
+        'font-family="sans-serif" font-size="12">\n' + "\n".join(parts) + "\n</svg>\n"
     )
 
 
@@ -126,5 +130,5 @@ def _caption(conditions: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in conditions.items() if value is not None)
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pybase64
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from benchmarks.fake_features import random_regions, write_tsv
 from benchmarks.sizes import Size
 from vlfast.arrays import Indices
 from vlfast.data.reader import Split
@@ -134,19 +134,9 @@ class Generated:
     def tsv(self) -> Path:
         """Bottom-up features of the images 0, 1, 2 and so on."""
         rng, config = np.random.default_rng(0), self._size.model
-        path = self._scratch / "features.tsv"
-        with path.open("wb") as file:
-            for image_id in range(self._size.dialogs):
-                corners = rng.uniform(0, 200, (REGIONS, 2))
-                features = rng.random((REGIONS, config.v_feature_size), np.float32)
-                classes = rng.random((REGIONS, config.v_target_size), np.float32)
-                classes /= classes.sum(1, keepdims=True)
-                arrays = np.hstack([corners, corners + 200]), features, classes
-                encoded = (pybase64.b64encode(array.astype("<f4").tobytes()) for array in arrays)
-                file.write(
-                    b"\t".join([b"%d\t640\t480\t%d" % (image_id, REGIONS), *encoded]) + b"\n"
-                )
-        return path
+        sizes = REGIONS, config.v_feature_size, config.v_target_size
+        images = ((image, random_regions(rng, *sizes)) for image in range(self._size.dialogs))
+        return write_tsv(self._scratch / "features.tsv", images)[0]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

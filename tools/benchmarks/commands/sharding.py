@@ -2,27 +2,24 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from scaling import cases
-from scaling.jobs import ROOT, Job
-
 from benchmarks.checks import require
+from benchmarks.commands import jobs
+from benchmarks.commands.programs import Job
 from benchmarks.commands.tsv import few_cores
 from benchmarks.harness import Bench
 from benchmarks.report import Row
 from vlfast.data.manifest import MANIFEST
 
 # The command, what it counts, and how many.
-CONVERSIONS: dict[str, tuple[Callable[[cases.Folder], Job], str, int]] = {
-    "shard_text": (cases.shard_text, "dialogs", 30_000),
-    "shard_tsv": (partial(cases.shard_features, "tsv", 36, 36), "dialogs", 4000),
-    "shard_cc": (cases.shard_cc, "captions", 60_000),
-    "shard_vqa": (cases.shard_vqa, "questions", 160_000),
-    "shard_vcr": (partial(cases.shard_vcr, False), "questions", 25_000),
+CONVERSIONS: dict[str, tuple[Callable[[jobs.Folder], Job], str, int]] = {
+    "shard_text": (jobs.shard_text, "dialogs", 30_000),
+    "shard_tsv": (partial(jobs.shard_features, "tsv", 36, 36), "dialogs", 4000),
+    "shard_cc": (jobs.shard_cc, "captions", 60_000),
+    "shard_vqa": (jobs.shard_vqa, "questions", 160_000),
+    "shard_vcr": (partial(jobs.shard_vcr, False), "questions", 25_000),
 }
 TINY = 10
 
@@ -30,22 +27,16 @@ TINY = 10
 def run(bench: Bench, name: str) -> Iterator[Row]:
     command, unit, count = CONVERSIONS[name]
     count, laps = (TINY, 1) if bench.size.name == "tiny" else (count, 2)
-    folder = cases.Folder(bench.scratch / name, count)
+    folder = jobs.Folder(bench.scratch / name, count)
     folder.path.mkdir()
     manifests = set()
 
     def seconds(most_cores: int) -> tuple[float, int]:
         job = command(folder)  # which writes the inputs once, and deletes the last shards
         assert job.output
-        arguments = [sys.executable, *job.arguments]
-
-        def convert() -> None:
-            done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
-            require(not done.returncode, done.stderr)
-
         os.sync()  # or writing out the inputs would count
         with few_cores(most_cores) as cores:
-            taken = bench.once(convert)
+            taken = bench.once(partial(jobs.run_python, job.arguments))
         manifests.add((job.output / MANIFEST).read_bytes())
         return taken, cores
 

@@ -2,25 +2,25 @@
 
 import copy
 import json
+import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.fake_features import random_regions, write_tsv
 from benchmarks.harness import Bench
 from benchmarks.models import stock, training
 from benchmarks.report import Row
 from benchmarks.world import draw_lengths
 from vlfast import recipes
-from vlfast.data.features.regions import Regions, half_precision, region_rows
-from vlfast.data.features.stored import Members
-from vlfast.models.config import EncoderConfig
 from vlfast.pretrain.answers import ANNOTATORS
 from vlfast.pretrain.settings import CC, LIMITS, VQA, PretrainRecipe
 from vlfast.pretrain.sharding import shard_cc, shard_vqa
 from vlfast.pretrain.task import SentenceBatch
+from vlfast.vision.flags import RegionFlags
 
 RECIPES: dict[str, PretrainRecipe] = {
     "train_cc": recipes.cc_pretrain(),
@@ -81,9 +81,10 @@ def _shard(bench: Bench, method: str, count: int) -> Path:
     folder.mkdir()
     lengths = draw_lengths(rng, LENGTHS[method], count)
     texts = [" ".join(rng.integers(tokenizer.size // 2, size=n).astype(str)) for n in lengths]
-    regions: Any = _Regions(bench.size.model, method)
     if method == CC:
-        lines = (f"{text}\thttps://generated.invalid/{at}\n" for at, text in enumerate(texts))
+        urls = [f"https://generated.invalid/{at}" for at in range(count)]
+        regions = _regions(bench, folder, method, [zlib.crc32(url.encode()) for url in urls])
+        lines = (f"{text}\t{url}\n" for text, url in zip(texts, urls, strict=True))
         (folder / "captions").write_text("".join(lines))
         shard_cc(folder / "captions", folder, "train", tokenizer, regions)
         return folder
@@ -102,33 +103,15 @@ def _shard(bench: Bench, method: str, count: int) -> Path:
     both, listed = folder / "questions", folder / "answers"
     both.write_text(json.dumps({"questions": records, "annotations": records}))
     listed.write_text(json.dumps(answers))
+    regions = _regions(bench, folder, method, range(count))
     shard_vqa([both], folder, "train", tokenizer, regions, [both], listed)
     return folder
 
 
-@dataclass
-class _Regions:
-    """Stands in for the flags and for the source that they open: a TSV would take far longer."""
-
-    config: EncoderConfig
-    method: str
-    image_ids: Sequence[int] = ()
-    feature_source: str = "generated"
-    inputs: dict[str, Any] = field(default_factory=dict)
-
-    def open(self, image_ids: Sequence[int], skip_missing: bool) -> "_Regions":
-        return replace(self, image_ids=image_ids)
-
-    def starting_at(self, start: int) -> Iterator[Members]:
-        rng, (least, most) = np.random.default_rng(0), BOXES[self.method]
-        rows = 4 * most
-        corners = rng.uniform(0, 200, (rows, 2))
-        features = rng.random((rows, self.config.v_feature_size))
-        classes = rng.dirichlet(np.ones(self.config.v_target_size), rows)
-        boxes = np.hstack([corners, corners + 200])
-        pool = half_precision(
-            region_rows(Regions(features, boxes, 640, 480, classes if self.method == CC else None))
-        )
-        for count in rng.integers(least, most + 1, len(self.image_ids))[start:]:
-            chosen = np.append(0, 1 + rng.choice(rows, count, replace=False))
-            yield {name: values[chosen] for name, values in pool.items()}
+def _regions(bench: Bench, folder: Path, method: str, image_ids: Sequence[int]) -> RegionFlags:
+    rng, config, (least, most) = np.random.default_rng(0), bench.size.model, BOXES[method]
+    widths = config.v_feature_size, config.v_target_size if method == CC else None
+    counts = rng.integers(least, most + 1, len(image_ids))
+    drawn = (random_regions(rng, count, *widths) for count in counts)
+    paths = write_tsv(folder / "features.tsv", zip(image_ids, drawn, strict=True))
+    return RegionFlags(tuple(paths), "generated")

@@ -51,7 +51,9 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         len(items) / seconds["peer"],
         useful_tflops=flops / seconds["ours"] / 1e12,
         sizes=describe(config) | {"rounds": len(items), "options": reader.options},
-        note="The peer is timed in joint mode, and checked under the shared mask." * shared,
+        note="The peer is timed in joint mode, and checked under the shared mask."
+        if shared
+        else "",
     )
 
 

@@ -1,4 +1,4 @@
-"""Each case writes the files that it lacks, and gives the command to time and that of its peer."""
+"""Each job writes the files that it lacks, and gives the command to time and that of its peer."""
 
 import shutil
 import subprocess
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks.cases import HELPED
+from benchmarks.checks import require
+from benchmarks.commands import files
+from benchmarks.commands.programs import ROOT, Arguments, Job, call
 from benchmarks.sizes import MINIMAL
 from benchmarks.world import World
-
-from scaling import files
-from scaling.jobs import ROOT, Arguments, Job, call
 from vlfast.data.reader import Split
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.models.config import EncoderConfig
@@ -22,8 +24,6 @@ from vlfast.vcr.annotations import read_questions
 from vlfast.vcr.demo import word_vectors
 from vlfast.vcr.prepare.samples import Images, write_vcr_split
 from vlfast.visdial.results import RoundScores
-
-TRAIN, VAL, VCR_TRAIN = 123_287, 2064, 212_923
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,10 @@ class Folder:
         return self.made(write, self.count, *arguments)
 
     def fresh(self, name: str = "out") -> Path:
-        shutil.rmtree(self.path / name, ignore_errors=True)
-        return self.path / name
+        """A path with nothing at it, even if an interrupted run left a file there."""
+        shutil.rmtree(path := self.path / name, ignore_errors=True)
+        path.unlink(missing_ok=True)
+        return path
 
     def shard(self, method: str, out: Path, **flags: Any) -> Job:
         text = self.made(files.tokenizer)
@@ -56,7 +58,7 @@ class Folder:
 
     def text_shards(self) -> Path:
         if not Split.exists(self.path / "text", "train"):
-            _run(shard_text(self).arguments)
+            run_python(shard_text(self).arguments)
         return self.path / "text"
 
 
@@ -65,8 +67,10 @@ def _command(module: str, *positional: Any, **flags: Any) -> Arguments:
     return ["-m", f"vlfast.{module}", *map(str, positional), *named]
 
 
-def _run(arguments: Arguments) -> None:
-    subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
+def run_python(arguments: Arguments) -> str:
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    require(not done.returncode, f"python {' '.join(arguments)} failed:\n{done.stderr}")
+    return done.stdout
 
 
 def _importing(module: str) -> tuple[str, Arguments]:
@@ -74,7 +78,7 @@ def _importing(module: str) -> tuple[str, Arguments]:
 
 
 def show_help(command: str, _: Folder) -> Job:
-    return Job([*_command(*command.split()), "--help"], *_importing("tyro"))
+    return Job([*_command(*command.split("_")), "--help"], *_importing("tyro"))
 
 
 def load(statement: str, needed: str, _: Folder) -> Job:
@@ -91,7 +95,7 @@ def shard_shaped(options: int, rounds: int, longer: int, folder: Folder) -> Job:
 
 
 def shard_features(layout: str, least: int, most: int, folder: Folder) -> Job:
-    features = folder.sized(files.features, least, most, f".{layout}")
+    (features,) = folder.sized(files.features, least, most, layout).iterdir()
     flags = {"dialogs": folder.sized(files.dialogs), "features": features}
     return folder.shard("visdial", folder.fresh(), feature_source="generated", **flags)
 
@@ -216,7 +220,7 @@ def _start(flags: dict[str, Any], resumed: bool, folder: Folder) -> Job:
     """One step of a narrow model, then a save. There is no val split."""
     flags |= {"device": "cpu", "out": folder.fresh()}
     if resumed:
-        _run(_command("train", max_steps=1, **flags))
+        run_python(_command("train", max_steps=1, **flags))
     return Job(_command("train", max_steps=1 + resumed, **flags), *_importing("torch"))
 
 
@@ -238,8 +242,6 @@ def start_vcr(resumed: bool, folder: Folder) -> Job:
     return _start(flags | {"resnet": None, "batch_size": 2}, resumed, folder)
 
 
-COMMANDS = ["train", "evaluate", "export", "report", "shard"]
-COMMANDS += [f"shard {name}" for name in ("visdial", "vcr", "cc", "vqa", "verify", "inspect")]
 IMPORTS = {
     "vlfast": ("import vlfast.visdial, vlfast.vcr", "sys"),
     "metrics": ("import vlfast.metrics", "numpy"),
@@ -248,39 +250,38 @@ IMPORTS = {
     "ranker": ("from vlfast.visdial import Ranker", "torch"),
     "vcr_model": ("from vlfast.vcr import load_model", "torch"),
 }
-LAYOUTS = "tsv", "lmdb", "h5", "npy", "npz"
 
-# By name: what prepares the job, and the real number of dialogs, images, captions or questions.
-CASES: dict[str, tuple[Callable[[Folder], Job], int | None]] = {
-    **{f"help_{name.replace(' ', '_')}": (partial(show_help, name), None) for name in COMMANDS},
-    **{f"import_{name}": (partial(load, *pair), None) for name, pair in IMPORTS.items()},
-    "shard_text": (shard_text, TRAIN),
-    "shard_built_options": (partial(shard_shaped, 0, 10, 1), TRAIN),
-    "shard_few_options": (partial(shard_shaped, 4, 3, 1), TRAIN),
-    "shard_many_options": (partial(shard_shaped, 1000, 10, 1), VAL),
-    "shard_long_text": (partial(shard_shaped, 100, 30, 8), VAL),
-    **{f"shard_{name}": (partial(shard_features, name, 36, 36), VAL) for name in LAYOUTS},
-    "shard_varying_regions": (partial(shard_features, "tsv", 10, 100), VAL),
-    "shard_images": (shard_images, 8),
-    "shard_cc": (shard_cc, 3_318_333),
-    "shard_vqa": (shard_vqa, 658_111),
-    "shard_vcr_narrow": (partial(shard_vcr, False), VCR_TRAIN),
-    "shard_vcr_released": (partial(shard_vcr, True), 2000),
-    "shard_vcr_bert": (shard_vcr_bert, VCR_TRAIN // 10),
-    "verify": (verify, TRAIN),
-    "inspect": (inspect, TRAIN),
-    "evaluate_ranks": (evaluate_ranks, VAL),
-    "evaluate_scores": (partial(evaluate_scores, []), VAL),
-    "evaluate_sweep": (partial(evaluate_scores, ["--sweep"]), VAL),
-    "report": (report, VAL),
-    "metrics_numpy": (partial(metrics, "numpy", 100), TRAIN),
-    "metrics_torch": (partial(metrics, "torch", 100), TRAIN),
-    "metrics_many_options": (partial(metrics, "numpy", 5000), VAL),
-    "ranker": (ranker, VAL),
-    "export": (export, None),
-    "start_visdial": (partial(start_visdial, False), TRAIN),
-    "resume_visdial": (partial(start_visdial, True), TRAIN),
-    "start_vcr": (partial(start_vcr, False), VCR_TRAIN),
-    "resume_vcr": (partial(start_vcr, True), VCR_TRAIN),
-    "epoch": (epoch, TRAIN),
+# By the names of `cases.COMMANDS`.
+JOBS: dict[str, Callable[[Folder], Job]] = {
+    **{f"help_{name}": partial(show_help, name) for name in HELPED},
+    **{f"import_{name}": partial(load, *pair) for name, pair in IMPORTS.items()},
+    "shard_text": shard_text,
+    "shard_built_options": partial(shard_shaped, 0, 10, 1),
+    "shard_few_options": partial(shard_shaped, 4, 3, 1),
+    "shard_many_options": partial(shard_shaped, 1000, 10, 1),
+    "shard_long_text": partial(shard_shaped, 100, 30, 8),
+    **{f"shard_{name}": partial(shard_features, name, 36, 36) for name in files.LAYOUTS},
+    "shard_varying_regions": partial(shard_features, "tsv", 10, 100),
+    "shard_images": shard_images,
+    "shard_cc": shard_cc,
+    "shard_vqa": shard_vqa,
+    "shard_vcr_narrow": partial(shard_vcr, False),
+    "shard_vcr_released": partial(shard_vcr, True),
+    "shard_vcr_bert": shard_vcr_bert,
+    "verify": verify,
+    "inspect": inspect,
+    "evaluate_ranks": evaluate_ranks,
+    "evaluate_scores": partial(evaluate_scores, []),
+    "evaluate_sweep": partial(evaluate_scores, ["--sweep"]),
+    "report": report,
+    "metrics_numpy": partial(metrics, "numpy", 100),
+    "metrics_torch": partial(metrics, "torch", 100),
+    "metrics_many_options": partial(metrics, "numpy", 5000),
+    "ranker": ranker,
+    "export": export,
+    "start_visdial": partial(start_visdial, False),
+    "resume_visdial": partial(start_visdial, True),
+    "start_vcr": partial(start_vcr, False),
+    "resume_vcr": partial(start_vcr, True),
+    "epoch": epoch,
 }

@@ -10,10 +10,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from vlfast.methods import make_task
-
 Arguments = list[str]  # of `python`, started in ROOT
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 BLOCK = 4 << 20
 
 
@@ -25,7 +23,21 @@ class Job(NamedTuple):
 
 
 def call(function: str, *arguments: object) -> Arguments:
-    return ["-m", "tools.scaling.jobs", function, *map(str, arguments)]
+    return ["-m", "tools.benchmarks.commands.programs", function, *map(str, arguments)]
+
+
+def cost(*arguments: str) -> None:
+    """Runs Python, and prints its wall seconds, its CPU seconds and its peak memory in GiB."""
+    import subprocess
+    import time
+
+    start = time.monotonic()
+    process = subprocess.Popen([sys.executable, *arguments], stdout=sys.stderr)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    wall = time.monotonic() - start
+    peak = usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+    print(json.dumps([wall, usage.ru_utime + usage.ru_stime, peak]))
+    sys.exit(bool(process.returncode))
 
 
 def _files(path: str) -> list[Path]:
@@ -128,6 +140,7 @@ def epoch(data: str, init: str) -> None:
     from dataclasses import replace
 
     from vlfast.engine.updates import Updates
+    from vlfast.methods import make_task
     from vlfast.models.splitting import MOST_ROWS
     from vlfast.recipes import RECIPES
 

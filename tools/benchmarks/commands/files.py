@@ -1,17 +1,15 @@
 """Made-up input files in the layouts of the real ones, with texts of the real lengths."""
 
-import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
-import pybase64
-from benchmarks.world import draw_lengths, draw_relevance
 from numpy.typing import NDArray
 
+from benchmarks import fake_features
+from benchmarks.world import draw_lengths, draw_relevance
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.text.tokenizer_files import BERT_SPECIALS
 from vlfast.vcr.annotations import CHOICES, TASKS, Question, Sentence, read_questions
@@ -22,6 +20,14 @@ TEXTS = 3  # distinct questions, and answers, a dialog: as in v1.0 train
 NARROW = 8  # the width of features and embeddings whose real size would fill the disk
 VCR_OBJECTS, VCR_QUESTIONS_PER_IMAGE, VCR_TAG_SHARE = 12, 2.65, 0.12
 VQA_QUESTIONS_PER_IMAGE, VQA_ANSWERS = 5.3, 3129
+DISTINCT_IMAGES = 64  # whose regions the others repeat
+LAYOUTS: dict[str, Callable[[Path, fake_features.Images], list[Path]]] = {
+    "tsv": fake_features.bottom_up_tsv,
+    "lmdb": fake_features.vilbert_lmdb,
+    "h5": fake_features.starter_h5,
+    "npy": fake_features.multi_task_npy,
+    "npz": fake_features.bottom_up_npz,
+}
 
 encode = msgspec.json.encode
 
@@ -86,63 +92,16 @@ def ranks(path: Path, count: int) -> None:
     path.write_bytes(encode(entries))
 
 
-def _regions(count: int, least: int, most: int) -> Iterator[dict[str, Any]]:
-    """Bottom-up records of the images 0, 1, 2 and so on."""
-    rng = np.random.default_rng(0)
-    features = rng.standard_normal((2 * most, 2048), np.float32).clip(0)  # half zeros, as real ones
-    classes = rng.dirichlet(np.ones(1601), 2 * most).astype(np.float32)
-    for image_id, boxes in enumerate(rng.integers(least, most + 1, count).tolist()):
-        corners, rows = rng.uniform(0, 200, (boxes, 2)), rng.permutation(2 * most)[:boxes]
-        yield {
-            **{"image_id": image_id, "image_w": 640, "image_h": 480, "num_boxes": boxes},
-            "boxes": np.hstack([corners, corners + 200]).astype(np.float32),
-            **{"features": features[rows], "cls_prob": classes[rows]},
-        }
-
-
-def _as_text(record: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: pybase64.b64encode_as_string(value.data) if np.ndim(value) else str(value)
-        for name, value in record.items()
-    }
-
-
 def features(path: Path, count: int, least: int, most: int, layout: str) -> None:
-    import h5py
-    import lmdb
-
-    records = _regions(count, least, most)
-    if layout == ".tsv":
-        with path.open("w") as file:
-            file.writelines("\t".join(_as_text(record).values()) + "\n" for record in records)
-    elif layout == ".lmdb":
-        with lmdb.open(str(path), map_size=1 << 40) as env:
-            for record in map(_as_text, records):
-                with env.begin(write=True) as transaction:
-                    transaction.put(record["image_id"].encode(), pickle.dumps(record))
-    elif layout == ".h5":
-        with h5py.File(path, "w") as file:
-            file["image_id"] = np.arange(count)
-            rows = file.create_dataset("features", (count, most, 2048), "f4")
-            for record in records:
-                rows[record["image_id"], : record["num_boxes"]] = record["features"]
-    else:
-        path.mkdir()
-        for record in records:
-            name = path / str(record["image_id"])
-            if layout == ".npy":
-                np.save(name, record)  # type: ignore[arg-type]
-            else:
-                sizes: Any = {side: record[side] for side in ("image_w", "image_h")}
-                np.savez_compressed(name, x=record["features"], bbox=record["boxes"], **sizes)
-
-
-def narrow_features(path: Path, image_ids: Sequence[int]) -> None:
-    import h5py
-
-    with h5py.File(path, "w") as file:
-        file["image_id"] = np.array(image_ids)
-        file["features"] = np.ones((len(image_ids), 4, NARROW), np.float32)
+    """A folder whose one entry holds the regions of the images 0, 1, 2 and so on."""
+    rng = np.random.default_rng(0)
+    counts = rng.integers(least, most + 1, min(count, DISTINCT_IMAGES))
+    drawn = [fake_features.random_regions(rng, boxes, 2048, 1601) for boxes in counts]
+    for regions in drawn:  # half of real features are zero, which matters once they are compressed
+        regions.features[regions.features < 0.5] = 0
+    folder = path / "images" if layout in ("npy", "npz") else path
+    folder.mkdir(parents=True)
+    LAYOUTS[layout](folder, {str(image): drawn[image % len(drawn)] for image in range(count)})
 
 
 def images(path: Path, count: int) -> None:
@@ -161,7 +120,8 @@ def captions(path: Path, count: int) -> None:
     urls = [f"https://example.org/{number}.jpg" for number in range(count)]
     rows = zip(_texts(np.random.default_rng(0), "caption", count), urls, strict=True)
     (path / "captions.tsv").write_text("".join(f"{text}\t{url}\n" for text, url in rows))
-    narrow_features(path / "features.h5", sorted({zlib.crc32(url.encode()) for url in urls}))
+    image_ids = sorted({zlib.crc32(url.encode()) for url in urls})
+    fake_features.constant_h5(path / "features.h5", image_ids, NARROW)
 
 
 def vqa(path: Path, count: int) -> None:
@@ -183,7 +143,7 @@ def vqa(path: Path, count: int) -> None:
     answers = _words()[rng.integers(min(VQA_ANSWERS, 1 + count // 20), size=(count, 10))].tolist()
     annotations = list(map(annotation, ids, answers))
     (path / "annotations.json").write_bytes(encode({"annotations": annotations}))
-    narrow_features(path / "features.h5", range(ids[-1]["image_id"] + 1))
+    fake_features.constant_h5(path / "features.h5", range(ids[-1]["image_id"] + 1), NARROW)
 
 
 def vcr_questions(path: Path, count: int) -> None:
@@ -210,22 +170,19 @@ def vcr_questions(path: Path, count: int) -> None:
 
 
 def vcr_features(path: Path, count: int, width: int) -> None:
-    import h5py
-
     rows = np.random.default_rng(0).random((1 + VCR_OBJECTS, width), np.float32)
-    with h5py.File(path, "w") as file:
-        for image in range(1 + int(count / VCR_QUESTIONS_PER_IMAGE)):
-            file[f"{image}/features"] = rows
+    images = range(1 + int(count / VCR_QUESTIONS_PER_IMAGE))
+    fake_features.write_h5(path, ((f"{image}/features", rows) for image in images))
 
 
 def vcr_embeddings(path: Path, annotations: Path, task: str) -> None:
-    import h5py
-
     rows = np.random.default_rng(0).standard_normal((200, 768)).astype(np.float16)
-    with h5py.File(path, "w") as file:
+
+    def arrays() -> Iterator[tuple[str, NDArray[np.float16]]]:
         for number, question in enumerate(read_questions(annotations)):
             query, *responses = list(question_items(number, question))[TASKS.index(task)].words
-            group = file.create_group(str(number))
             for choice, response in enumerate(responses):
-                group[f"ctx_{task}{choice}"] = rows[: len(query)]
-                group[f"answer_{task}{choice}"] = rows[: len(response)]
+                yield f"{number}/ctx_{task}{choice}", rows[: len(query)]
+                yield f"{number}/answer_{task}{choice}", rows[: len(response)]
+
+    fake_features.write_h5(path, arrays())

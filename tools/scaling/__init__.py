@@ -1,1 +1,0 @@
-"""The cases of tools/scale.py, and the files that they read."""
