@@ -103,7 +103,7 @@ def vilbert_lmdb(
 
 def multi_task_lmdb(folder: Path, images: Images, protocol: int = 4) -> list[Path]:
     def record(name: str, regions: Detected) -> tuple[str, object]:
-        sizes = {"image_h": regions.height, "image_w": np.int64(regions.width)}
+        sizes = {"image_h": regions.height, "image_w": np.int64(regions.width or 0)}
         arrays = {"boxes": regions.boxes, "features": regions.features}
         return name, {"image_id": name, "num_boxes": len(regions.boxes), **sizes, **arrays}
 

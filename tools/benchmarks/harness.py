@@ -37,7 +37,7 @@ GRAPHED_CALLS = 10  # of an op in one replay, so that launching it counts for li
 
 class Lap(NamedTuple):
     work: Work
-    count: int  # of the items that it takes
+    items: int  # how many it takes
 
 
 class Bench:

@@ -55,7 +55,10 @@ def write_pages() -> None:
 def generated(root: Path) -> dict[Path, str]:
     """What each page and chart should hold."""
     found = {name: records.read(root / RESULTS / f"{name}.json") for name in MACHINES}
-    readme, page, commands, files = [], [], [], {}
+    readme: list[str] = []
+    page: list[str] = []
+    commands: list[str] = []
+    files = {}
     for name, entries in found.items():
         machine, raced = MACHINES[name], [e for e in entries if not _is_command(e)]
         if raced:

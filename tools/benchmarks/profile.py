@@ -2,10 +2,10 @@
 
 import io
 import re
-from collections import Counter
+from collections import defaultdict
 from contextlib import redirect_stderr
 
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.cases import workload
@@ -24,7 +24,7 @@ KINDS = {  # the first that matches a kernel's name
 }
 
 
-def kernel_times(bench: Bench, name: str) -> Counter[str]:
+def kernel_times(bench: Bench, name: str) -> dict[str, float]:
     """Each kernel's milliseconds in a lap, and the lap's own under "wall"."""
     bench.reset()
     lap = workload(name)(bench, name, SHORTER).work
@@ -33,14 +33,14 @@ def kernel_times(bench: Bench, name: str) -> Counter[str]:
         wall = bench.once(lap)
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             bench.once(lap)
-    times = Counter[str](wall=1000 * wall)
+    times = defaultdict(float, wall=1000 * wall)
     for event in profiler.events():
         if event.device_type == DeviceType.CUDA:
             times[event.name] += event.device_time / 1000
     return times
 
 
-def shares(times: Counter[str]) -> dict[str, float]:
+def shares(times: dict[str, float]) -> dict[str, float]:
     """Each kind of kernel's share of the wall time. Two streams can make them add up to over 1."""
     kinds = dict.fromkeys(KINDS, 0.0)
     for kernel in times.keys() - {"wall"}:

@@ -20,7 +20,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         bench.reset()
         with bench.capped():
             lap = workload(case)(bench, case, SHORTER)
-            return lap.count / bench.race({"ours": lap.work})["ours"]
+            return lap.items / bench.race({"ours": lap.work})["ours"]
 
     def row(label: str, value: float, peer: str, peer_value: float, target: float) -> Row:
         ratio = target if bench.on_gpu else None
