@@ -41,8 +41,9 @@ def outline(updates: Updates[Any], done: int) -> None:
         f"Parameters: {total:,}" + ("." if learning == total else f", of which {learning:,} learn.")
     )
     length, epoch = updates.length, updates.order.steps_per_epoch
+    items = len(task.item_shards)
     say(
-        f"Items: {len(task.item_shards):,}, in batches of {settings.batch_size:,}, for "
+        f"Items: {items:,}, in batches of {min(settings.batch_size, items):,}, for "
         f"{round(length / epoch, 2):g} epochs."
     )
 

@@ -25,7 +25,7 @@ class MixedPrecision(nn.Module):
     def compute_parameters(self) -> list[nn.Parameter]:
         raise NotImplementedError
 
-    def quantisable_weights(self, format: torch.dtype) -> list[nn.Parameter]:
+    def quantisable_weights(self, format: torch.dtype) -> list[Tensor]:
         """Those of the compute parameters whose products may take eight bits."""
         return []
 
