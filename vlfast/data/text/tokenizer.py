@@ -58,6 +58,10 @@ class Tokenizer:
         """All that decides a text's ids besides the vocabulary, such as lower-casing."""
         return _rules(self._backend, self._specials)
 
+    @property
+    def is_word_piece(self) -> bool:
+        return isinstance(self._backend.model, tokenizers.models.WordPiece)
+
     def differences(self, rules: Rules | None) -> list[str]:
         """From the rules that a file recorded, in words. Format 1 recorded none.
 
@@ -86,6 +90,8 @@ class Tokenizer:
                     raise InputError(f"Expected text, got {text!r}. Pass a string.")
             encodings = self._backend.encode_batch_fast(chunk, add_special_tokens=False)
             ids = [encoding.ids for encoding in encodings]
+            if self._spellings:
+                ids = list(map(self._spelled, ids))
             lengths += map(len, ids)
             pieces.append(np.fromiter(itertools.chain.from_iterable(ids), np.int32))
         return np.concatenate(pieces), np.cumsum(lengths, dtype=np.int32)
@@ -93,11 +99,29 @@ class Tokenizer:
     def words(self, text: str) -> list[tuple[str, slice]]:
         """Each word as the text spells it, with its places among the ids that `encode` gives."""
         encoding = self._backend.encode(text, add_special_tokens=False)
-        owners, spans, words = encoding.word_ids, encoding.offsets, []
+        owners, ids, spans, words, end = encoding.word_ids, encoding.ids, encoding.offsets, [], 0
         for _, group in itertools.groupby(range(len(owners)), owners.__getitem__):
             first, last = (places := list(group))[0], places[-1]
-            words.append((text[spans[first][0] : spans[last][1]].strip(), slice(first, last + 1)))
+            start, end = end, end + len(self._spelled(ids[first : last + 1]))
+            words.append((text[spans[first][0] : spans[last][1]].strip(), slice(start, end)))
         return words
+
+    @functools.cached_property
+    def _spellings(self) -> dict[int, list[int]]:
+        """Special tokens as characters, if the model finds them in a text, as XLM-R's does."""
+        if not isinstance(self._backend.model, tokenizers.models.Unigram):
+            return {}
+        ids = self._vocabulary
+        return {
+            ids[text]: [ids[character] for character in text if character in ids]
+            for text in self._specials.values()
+            if text != self._specials.get("unk_token")
+        }
+
+    def _spelled(self, ids: list[int]) -> list[int]:
+        if self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [piece for one in ids for piece in self._spellings.get(one, [one])]
 
     def report_unknown(self, ids: NDArray[Any], uses: NDArray[Any] | None = None) -> None:
         """Says how much of a text the vocabulary lacks. `uses` counts each of the ids."""
@@ -119,8 +143,10 @@ def _rules(backend: tokenizers.Tokenizer, specials: dict[str, str]) -> Rules:
     described = msgspec.json.decode(backend.to_str())
     if (normalizer := described["normalizer"]) and normalizer.get("strip_accents", False) is None:
         normalizer["strip_accents"] = normalizer["lowercase"]  # as BertNormalizer takes it
-    if isinstance(described["model"].get("vocab"), dict):  # a list also holds the pieces' scores
-        del described["model"]["vocab"]
+    pieces = described["model"].pop("vocab", None)
+    if isinstance(pieces, list):  # with scores, whose last digit changes when they are read back
+        scores = np.array([score for _, score in pieces], np.float32)
+        described["model"]["scores"] = hashlib.sha256(scores.tobytes()).hexdigest()
     # Special ones are split like other words, and so decide nothing.
     added = [token for token in described["added_tokens"] if not token["special"]]
     rules: Rules = {role: specials[role] for role in ("cls_token", "sep_token", "mask_token")}
