@@ -28,10 +28,10 @@ from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.engine.checkpoints import BEST, behind
 from vlfast.errors import InputError
 from vlfast.models.config import EncoderConfig
+from vlfast.models.families import family_in
 from vlfast.models.model import Model
 from vlfast.models.released import (
     ANSWER_BIAS,
-    TOKEN_TYPES,
     import_weights,
     is_two_stream,
     plain_keys,
@@ -116,25 +116,22 @@ def load_any(name: str, flag: str) -> Checkpoint:
 
 
 def load_text_encoder(name: str, flag: str = "--text-encoder") -> Checkpoint:
-    """A BERT-architecture model from the hub or a folder, with whichever heads it has."""
+    """A model of one of the families, from the hub or a folder, with whichever heads it has."""
     from transformers import AutoConfig
 
     remedy = _remedy(flag)
     folder = hub.model_folder(name, [CONFIG], remedy)
-    if (folder / CONFIG).is_file():
-        read_json(folder / CONFIG)  # within the limits, which transformers lacks
+    family = family_in(folder, name)  # which also keeps the config within the limits
     try:
-        config = EncoderConfig.from_json(AutoConfig.from_pretrained(folder).to_dict(), name)
-    except InputError:
-        raise
+        values = AutoConfig.from_pretrained(folder).to_dict()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the text encoder {name!r}. {remedy}\n{error}") from None
+    config = EncoderConfig.from_json(family.bert_settings(values), name)
 
     state: dict[str, Tensor] = {}
     for file in hub.weight_files(name, remedy):
         state |= plain_keys(read_tensors(file))
-    if TOKEN_TYPES in state:
-        state[TOKEN_TYPES] = state[TOKEN_TYPES][:2]
+    config, state = family.as_bert(values, config, state)
     return Checkpoint(name, config, import_weights(state, config, name), tokenizer_loader(name))
 
 

@@ -1,5 +1,6 @@
 """The encoder's sizes, under the key names of BERT's and ViLBERT's JSON files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -82,19 +83,7 @@ class EncoderConfig:
             needed += ["t_biattention_id", "v_biattention_id"]
         if missing := [key for key in needed if key not in values]:
             raise InputError(f"{source} lacks {', '.join(missing)}. Give the model's whole config.")
-        supported = {
-            "model_type": "bert",
-            "hidden_act": "gelu",
-            "v_hidden_act": "gelu",
-            "position_embedding_type": "absolute",
-            "is_decoder": False,
-        }
-        for key, expected in supported.items():
-            if values.get(key, expected) != expected:
-                raise InputError(
-                    f"{source} has {key} = {values[key]!r}. Choose a model with BERT's "
-                    f"architecture, where it is {expected!r}."
-                )
+        require_bert_layers(values, source)
         try:
             values = {"two_stream": "v_hidden_size" in values} | values
             return msgspec.convert(values, cls, strict=False)
@@ -119,3 +108,20 @@ class EncoderConfig:
         names = [field.name for field in fields(self)]
         vision = {name: getattr(sizes, name) for name in names[names.index("two_stream") :]}
         return replace(replace(self, **vision), answers=0)
+
+
+def require_bert_layers(values: Mapping[str, Any], source: object) -> None:
+    """Refuses a config whose layers would compute something else with the same weights."""
+    supported = {
+        "model_type": "bert",
+        "hidden_act": "gelu",
+        "v_hidden_act": "gelu",
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+    }
+    for key, expected in supported.items():
+        if values.get(key, expected) != expected:
+            raise InputError(
+                f"{source} has {key} = {values[key]!r}. Choose a model with BERT's "
+                f"architecture, where it is {expected!r}."
+            )

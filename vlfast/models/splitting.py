@@ -16,6 +16,8 @@ MOST_ROWS = {"cuda": 32_768, "cpu": 4_096}
 MOST_SCORED_ROWS = MOST_ROWS | {"cuda": 131_072}
 # A masked word's logits are held three times in float32, and filler can add half as many again.
 BYTES_A_WORD_LOGIT = 18
+# The word head makes two copies of the word table, and a gradient for it in each precision.
+BYTES_A_WORD_WEIGHT = 10
 
 
 def row_budget(model: Model, dtype: torch.dtype, training: bool, masked: float = 0.0) -> int:
@@ -29,9 +31,11 @@ def row_budget(model: Model, dtype: torch.dtype, training: bool, masked: float =
         spare -= sum(parameter.numel() for parameter in model.parameters()) * (
             12 + 2 * dtype.itemsize
         )
+        spare -= config.vocab_size * config.hidden_size * BYTES_A_WORD_WEIGHT * (masked > 0)
+    logits = int(masked * config.vocab_size * BYTES_A_WORD_LOGIT)
     if training and model.capturable(dtype):
         text, region = (values * dtype.itemsize for values in kept_values(config))
-        text += int(masked * config.vocab_size * BYTES_A_WORD_LOGIT)
+        text += logits
         # Each stream's memory is its own, and must hold that stream's largest share of any pass.
         # One pass may be nearly all text, and another over half regions.
         row_bytes = max(text, region) + min(text, region) // 2
@@ -41,7 +45,7 @@ def row_budget(model: Model, dtype: torch.dtype, training: bool, masked: float =
             layers, width = layers + len(config.t_biattention_id), max(width, config.bi_hidden_size)
         # Values that a layer keeps per row, allowing for the padding of the stock attention path.
         values = 6 * config.hidden_size + 10 * width + 2 * config.intermediate_size
-        row_bytes = values * dtype.itemsize * (layers if training else 2)
+        row_bytes = values * dtype.itemsize * (layers if training else 2) + logits
     most = MOST_ROWS if training else MOST_SCORED_ROWS
     return int(np.clip(spare // row_bytes, 512, most[model.device.type]))
 

@@ -28,10 +28,10 @@ def cc(
         overwrite: Replace the split if it exists, once the new one is complete.
     """
     from vlfast.data.overlap import report_new_split
-    from vlfast.data.text.tokenizer import Tokenizer
+    from vlfast.models.families import sharding_tokenizer
     from vlfast.pretrain.sharding import shard_cc
 
-    shard_cc(captions, out, split, Tokenizer.load(text_encoder), regions, overwrite)
+    shard_cc(captions, out, split, sharding_tokenizer(text_encoder), regions, overwrite)
     report_new_split(out, split)
 
 
@@ -62,9 +62,9 @@ def vqa(
         overwrite: Replace the split if it exists, once the new one is complete.
     """
     from vlfast.data.overlap import report_new_split
-    from vlfast.data.text.tokenizer import Tokenizer
+    from vlfast.models.families import sharding_tokenizer
     from vlfast.pretrain.sharding import shard_vqa
 
-    tokenizer = Tokenizer.load(text_encoder)
+    tokenizer = sharding_tokenizer(text_encoder)
     shard_vqa(questions, out, split, tokenizer, regions, annotations, answers, hold_out, overwrite)
     report_new_split(out, split)

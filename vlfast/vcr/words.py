@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from vlfast.data.text.tokenizer import Tokenizer
+from vlfast.errors import InputError
 from vlfast.vcr.annotations import CHOICES, NewTags, Question, Sentence
 
 # Peyton comes twice, as in the released code.
@@ -124,3 +126,14 @@ def _words(sentences: list[Sentence], objects: Sequence[str], distinct: bool) ->
     query = spell(sentences[0], named, 0)
     start = len(named) if distinct else 0
     return [query, *(spell(response, dict(named), start) for response in sentences[1:])]
+
+
+def require_separate_words(tokenizer: Tokenizer) -> None:
+    """Words are split into pieces one at a time, which must give the pieces of their sentence."""
+    words = ["she", "is", "here"]
+    if tokenizer.encode(words)[0].tolist() != tokenizer.encode([" ".join(words)])[0].tolist():
+        raise InputError(
+            f"The tokenizer of {tokenizer.name} splits a word differently after a space, as "
+            "RoBERTa's does, but VCR's words are split one at a time. Choose a BERT, DistilBERT "
+            "or XLM-RoBERTa model."
+        )

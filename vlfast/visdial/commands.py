@@ -30,10 +30,10 @@ def visdial(
         overwrite: Replace the split if it exists, once the new one is complete.
     """
     from vlfast.data.overlap import report_new_split
-    from vlfast.data.text.tokenizer import Tokenizer
+    from vlfast.models.families import sharding_tokenizer
     from vlfast.visdial.sharding import shard_visdial
 
-    tokenizer = Tokenizer.load(text_encoder)
+    tokenizer = sharding_tokenizer(text_encoder)
     shard_visdial(dialogs, out, split, tokenizer, dense, overwrite=overwrite, **vars(regions))
     report_new_split(out, split)
 
@@ -64,9 +64,9 @@ def choices(
         overwrite: Replace the split if it exists, once the new one is complete.
     """
     from vlfast.data.overlap import report_new_split
-    from vlfast.data.text.tokenizer import Tokenizer
+    from vlfast.models.families import sharding_tokenizer
     from vlfast.visdial.choices import shard_choices
 
-    tokenizer = Tokenizer.load(text_encoder)
+    tokenizer = sharding_tokenizer(text_encoder)
     shard_choices(rows, out, split, tokenizer, regions, columns, hold_out, overwrite)
     report_new_split(out, split)

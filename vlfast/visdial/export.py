@@ -24,6 +24,12 @@ def export(folder: Path, out: Path) -> list[str]:
             "weights and score with them wrongly. Convert the model by training on with "
             f"--attention joint --init {folder}, and export that run."
         )
+    if not checkpoint.tokenizer.is_word_piece:
+        raise InputError(
+            f"{folder} has no WordPiece tokenizer, being a RoBERTa, XLM-RoBERTa or the like. The "
+            "authors' code has BERT's tokenizer and norms built in, and would score with it "
+            "wrongly. Use the checkpoint in vlfast, or train from a BERT or a DistilBERT."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint.tokenizer.save(Path(scratch))
         beside = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}

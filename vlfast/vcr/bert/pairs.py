@@ -10,6 +10,7 @@ from vlfast.models.examples import Example, Piece
 from vlfast.models.inputs import Inputs
 from vlfast.models.packing import pack
 from vlfast.ops.dispatch import extension
+from vlfast.vcr.words import require_separate_words
 
 MAX_PIECES = 128  # of a pair, the special tokens included
 SPECIALS = 3
@@ -24,6 +25,7 @@ class PairFormat:
                 "the image. Name a BERT model, or a run of the recipe vcr_bert."
             )
         self.tokenizer: Tokenizer = checkpoint.tokenizer
+        require_separate_words(self.tokenizer)
         self.room = min(MAX_PIECES, checkpoint.config.max_position_embeddings) - SPECIALS
 
     def kept(self, lengths: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -12,6 +12,7 @@ from vlfast.data.sources import DEFAULT_TEXT_ENCODER, RELEASED_EMBEDDINGS, VISUA
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.data.writer import write_split
 from vlfast.errors import flag
+from vlfast.models.families import sharding_tokenizer
 from vlfast.vcr.annotations import NewTags, Question, read_questions
 from vlfast.vcr.prepare.detections import Detections, locate, read_released_tags
 from vlfast.vcr.prepare.flags import VcrInputs
@@ -19,6 +20,7 @@ from vlfast.vcr.prepare.h5_files import EmbeddingFiles, FeatureFiles
 from vlfast.vcr.prepare.samples import Embeddings, Images, add_questions
 from vlfast.vcr.splits import require_switch
 from vlfast.vcr.tags.new_tags import tag_questions
+from vlfast.vcr.words import require_separate_words
 
 
 def shard_vcr(given: VcrInputs) -> None:
@@ -109,7 +111,9 @@ def _text_sources(
         paths = given.answer_embeddings, given.rationale_embeddings
         released = EmbeddingFiles(files, questions, paths)
         embeddings = Embeddings(RELEASED_EMBEDDINGS, released.embed, forkable=True)
-    return Tokenizer.load(given.text_encoder or DEFAULT_TEXT_ENCODER), embeddings
+    tokenizer = sharding_tokenizer(given.text_encoder or DEFAULT_TEXT_ENCODER)
+    require_separate_words(tokenizer)
+    return tokenizer, embeddings
 
 
 def _describe(manifest: Manifest) -> str:
