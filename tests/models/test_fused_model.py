@@ -17,6 +17,12 @@ from vlfast.ops.dispatch import kernels
 from vlfast.visdial import Ranker
 from vlfast.visdial.scoring import ScoringBatch
 
+MODES = {
+    "joint": {"attention": "joint"},
+    "shared": {"attention": "shared"},
+    "narrowed": {"attention": "shared", "option_layers": 1},
+}
+
 
 @pytest.fixture
 def fused(kernel_device, monkeypatch, shards, tmp_path):
@@ -25,7 +31,10 @@ def fused(kernel_device, monkeypatch, shards, tmp_path):
         monkeypatch.setattr(graphs, "Recorder", Rerun)
 
     def make(name, head_width=64, exact=False, **changes):
-        init = write_checkpoint(tmp_path / "init", sized(head_width), deviation=0.08)
+        config = sized(head_width)
+        if changes.get("option_layers"):  # so that a connection reads the narrowed rows
+            config = replace(config, num_hidden_layers=3, t_biattention_id=(2,))
+        init = write_checkpoint(tmp_path / "init", config, deviation=0.08)
         place = {"device": "cpu"} if exact else {"device": str(kernel_device), "precision": "bf16"}
         settings = recipe(name, shards, init, **{"dropout": 0.0} | place | changes)
         trainer = updates(settings, torch.float64 if exact else None)
@@ -39,12 +48,12 @@ def fused(kernel_device, monkeypatch, shards, tmp_path):
 
 
 @pytest.mark.parametrize("head_width", [64, 128])
-@pytest.mark.parametrize("attention", ["joint", "shared"])
-def test_scores_and_every_gradient(fused, nan_buffers, attention, head_width):
+@pytest.mark.parametrize("mode", MODES)
+def test_scores_and_every_gradient(fused, nan_buffers, mode, head_width):
     def results(**how):
-        trainer = fused("visdial_fast", head_width, attention=attention, nsp_weight=1.0, **how)
+        trainer = fused("visdial_fast", head_width, nsp_weight=1.0, **MODES[mode], **how)
         task = trainer.task
-        batch = ScoringBatch.of(task.reader.read(task.items[:6]), attention == "shared", 10_000)
+        batch = ScoringBatch.of(task.reader.read(task.items[:6]), task.inputs, 10_000)
         scores = to_device(batch, trainer.device).score(task.model.eval())
         # Three steps, since the first warms up, and later ones are captured or replayed.
         steps = [gradients(trainer, step)[1] for step in (1, 2, 2)]
@@ -107,11 +116,11 @@ def test_a_gradient_is_reported_once_and_whole(fused):
     assert min(total.abs().max() for total in sums) > 1e-5  # so an early report would differ
 
 
-@pytest.mark.parametrize("attention", ["joint", "shared"])
-def test_a_round_in_pieces_has_the_gradient_of_one_kept_whole(fused, attention):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_round_in_pieces_has_the_gradient_of_one_kept_whole(fused, mode):
     """With dropout, through the warm-up, captures and replays, and between whole rounds."""
-    max_rows = {"joint": 250, "shared": 58}[attention]
-    trainer = fused("visdial_fast", attention=attention, dropout=0.2, max_rows=max_rows)
+    max_rows = 250 if mode == "joint" else 58
+    trainer = fused("visdial_fast", dropout=0.2, max_rows=max_rows, **MODES[mode])
     task, counts = trainer.task, []
 
     def kept_whole(part, scales, last):
@@ -133,12 +142,12 @@ def test_a_round_in_pieces_has_the_gradient_of_one_kept_whole(fused, attention):
     assert len({work for work, *_ in trainer._graphs._captured}) == 4
 
 
-@pytest.mark.parametrize("attention", ["joint", "shared"])
-def test_a_rankers_graphs_take_new_questions(kernel_device, monkeypatch, tmp_path, attention):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rankers_graphs_take_new_questions(kernel_device, monkeypatch, tmp_path, mode):
     if kernel_device.type == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Rerun)
     start = load_checkpoint(write_checkpoint(tmp_path, sized(64), deviation=0.08))
-    start = replace(start, inputs={"attention": attention})
+    start = replace(start, inputs=MODES[mode])
     rng, cpu = np.random.default_rng(0), torch.device("cpu")
 
     def question(length):

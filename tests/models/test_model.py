@@ -16,6 +16,7 @@ from vlfast.models.model import Model
 from vlfast.models.packing import pack
 from vlfast.ops.dispatch import extension
 from vlfast.visdial.scoring import ScoringBatch
+from vlfast.visdial.settings import InputSettings
 
 
 def schedule(text_layers, vision_layers, text_ids, vision_ids, **changes):
@@ -35,7 +36,14 @@ CONFIGS = {
     "adjacent connections": schedule(3, 3, (1, 1), (2, 2), fusion_method="sum"),
     "no vision layers": schedule(1, 0, (0,), (0,)),
     "language only": replace(TINY, two_stream=False),
+    "the text's scorer": schedule(4, 2, (1, 3), (0, 1), fusion_method="scale"),
 }
+MODELS = [
+    (name, shared, option_layers)
+    for name, config in CONFIGS.items()
+    for shared in (False, True)
+    for option_layers in [None, *range(1, config.num_hidden_layers if shared else 0)]
+]
 
 
 def random_round(rng, options):
@@ -55,9 +63,8 @@ def example(model, context, segments, options, image):
 
 
 @pytest.mark.parametrize("bucketed", [False, True])
-@pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("name", CONFIGS)
-def test_logits_and_gradients_equal_a_pass_per_option(name, shared, bucketed):
+@pytest.mark.parametrize(("name", "shared", "option_layers"), MODELS)
+def test_logits_and_gradients_equal_a_pass_per_option(name, shared, option_layers, bucketed):
     rng = np.random.default_rng(len(name))
     model = random_model(CONFIGS[name]).double()
     rounds = [random_round(rng, options) for options in (1, 20, 4)]
@@ -70,13 +77,16 @@ def test_logits_and_gradients_equal_a_pass_per_option(name, shared, bucketed):
                 option,
                 *map(torch.tensor, (image.features, image.boxes)),
                 shared,
+                option_layers,
             )
             for context, segments, options, image in rounds
             for option in options
         ]
     )
     pieces = [Piece(example(model, *one), 0, len(one[2])) for one in rounds]
-    actual = model(pack(pieces, shared, bucketed=bucketed).inputs).match
+    actual = model(
+        pack(pieces, shared, bucketed=bucketed, option_layers=option_layers).inputs
+    ).match
     torch.testing.assert_close(actual, expected)
 
     weights = torch.randn_like(expected)
@@ -85,15 +95,16 @@ def test_logits_and_gradients_equal_a_pass_per_option(name, shared, bucketed):
     torch.testing.assert_close(*grads)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_score_depends_on_no_other_option_and_no_split(shared):
+@pytest.mark.parametrize("settings", [("joint", None), ("shared", None), ("shared", 1)])
+def test_a_score_depends_on_no_other_option_and_no_split(settings):
+    inputs = InputSettings(attention=settings[0], option_layers=settings[1])
     rng = np.random.default_rng(0)
     model = random_model().double()
     context, segments, options, image = random_round(rng, 100)
 
     def scores(chosen, max_rows=10_000):
         one = example(model, context, segments, [options[i] for i in chosen], image)
-        return ScoringBatch.of([one], shared, max_rows).score(model)[0]
+        return ScoringBatch.of([one], inputs, max_rows).score(model)[0]
 
     everything = scores(range(len(options)))
     assert everything.std() > 0.001

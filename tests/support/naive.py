@@ -12,7 +12,7 @@ def attend(queries, keys, heads, visible=None):
     )
     logits = q @ k.mT / q.shape[-1] ** 0.5
     if visible is not None:
-        logits = logits.masked_fill(~visible, -torch.inf)
+        logits = logits.masked_fill(~visible[: len(queries), : len(keys)], -torch.inf)
     return (logits.softmax(-1) @ v).transpose(0, 1).flatten(1)
 
 
@@ -21,7 +21,7 @@ def finish(block, attended, rows):
     return block.contract.norm(rows + block.contract.linear(functional.gelu(block.expand(rows))))
 
 
-def logits(model, context, segments, option, features, boxes, shared):
+def logits(model, context, segments, option, features, boxes, shared, option_layers=None):
     config, encoder = model.config, model.encoder
     tokens = torch.tensor(context + option)
     in_context = torch.arange(len(tokens)) < (len(context) if shared else len(tokens))
@@ -32,6 +32,8 @@ def logits(model, context, segments, option, features, boxes, shared):
 
     def run(layers, rows, mask=None):
         for layer in layers:
+            if option_layers and layer is encoder.text_layers[option_layers]:
+                rows = torch.cat([rows[: len(context)], rows[len(context) :].mean(0, True)])
             merged = layer.qkv(rows)
             rows = finish(layer, attend(merged, merged, layer.heads, mask), rows)
         return rows
@@ -52,7 +54,12 @@ def logits(model, context, segments, option, features, boxes, shared):
         t, v = t_stop, v_stop
         of_text, of_vision = link.text.qkv(text), link.vision.qkv(vision)
         text = finish(link.text, attend(of_text, of_vision, link.heads), text)
-        vision = finish(link.vision, attend(of_vision, of_text, link.heads, in_context), vision)
-    text = model.text_pooler(run(encoder.text_layers[t:], text, visible)[read]).relu()
-    vision = model.vision_pooler(run(encoder.vision_layers[v:], vision)[0]).relu()
+        vision = finish(
+            link.vision, attend(of_vision, of_text, link.heads, in_context[None]), vision
+        )
+    text = model.text_pooler(run(encoder.text_layers[t:], text, visible)[read])
+    vision = model.vision_pooler(run(encoder.vision_layers[v:], vision)[0])
+    if config.fusion_method == "scale":
+        return model.match_head(text.tanh() * (1 + vision))
+    text, vision = text.relu(), vision.relu()
     return model.match_head(text * vision if config.fusion_method == "mul" else text + vision)

@@ -19,6 +19,14 @@ H100_TARGETS = {
     "train_dense_shared": 650,
     "train_fast": 830,
 }
+# Each narrowed workload, with the one at full width that sizes it, and any rate to reach.
+NARROWED = {
+    "narrowed_score": ("score_shared", 5800),
+    "narrowed_train": ("train_fast", 1500),
+    "narrowed_dense": ("train_dense_shared", 1150),
+    "narrowed_text_score": ("score_shared", None),
+    "narrowed_text_train": ("train_fast", None),
+}
 VCR_TARGETS = {  # questions/s, with the shards resident
     "vcr_train_answer": 30_000,
     "vcr_train_rationale": 20_000,
@@ -74,6 +82,7 @@ COMMANDS = {
 
 CASES = {
     **{name: "models.scoring" if "score" in name else "models.training" for name in H100_TARGETS},
+    **dict.fromkeys(NARROWED, "models.narrowed"),
     "train_cc": "models.pretraining",
     "train_vqa": "models.pretraining",
     "train_startup": "commands.startup",

@@ -1,5 +1,6 @@
 """The encoder's sizes, under the key names of BERT's and ViLBERT's JSON files."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -8,6 +9,9 @@ import msgspec
 
 from vlfast.data.files.limits import AXIS, LAYERS
 from vlfast.errors import InputError
+
+# ViLBERT's product and sum of two ReLUs; and the one-stream model's tanh, times 1 + the image's.
+FUSIONS = "mul", "sum", "scale"
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,13 @@ class EncoderConfig:
         for ids, layers in (text, self.num_hidden_layers), (vision, self.v_num_hidden_layers):
             if list(ids) != sorted(ids) or not all(0 <= index <= layers for index in ids):
                 raise InputError(f"Connection ids {list(ids)} must ascend within 0..{layers}.")
-        if self.fusion_method not in ("mul", "sum"):
-            raise InputError(f'fusion_method must be "mul" or "sum", not {self.fusion_method!r}.')
+        if self.fusion_method not in FUSIONS:
+            raise InputError(f"fusion_method must be one of {FUSIONS}, not {self.fusion_method!r}.")
+
+    @property
+    def keeps_scorer(self) -> bool:
+        """Whether the text's pooler and the match head are those of the one-stream model."""
+        return not self.two_stream or self.fusion_method == "scale"
 
     @property
     def head_widths(self) -> list[int]:
@@ -90,24 +99,36 @@ class EncoderConfig:
         except (InputError, msgspec.ValidationError) as error:
             raise InputError(f"{source}: {error}") from None
 
-    def with_vision(self, sizes: "EncoderConfig | None" = None) -> "EncoderConfig":
+    def with_vision(
+        self, sizes: "EncoderConfig | None" = None, closed: bool = False
+    ) -> "EncoderConfig":
         """This text stream beside the second stream of `sizes`.
 
         By default the stream has the published widths, and is connected before each layer of the
-        text stream's upper half, up to six times.
+        text stream's upper half, up to six times. A `closed` one keeps the text model's scorer, and
+        its default widths are in the published proportion to the text's, as a power of two.
         """
         if sizes is None:
             layers = self.num_hidden_layers
             count = min(6, max(1, layers // 2))
+            fitted = 2 ** round(math.log2(self.hidden_size * 4 / 3))
+            width = min(max(fitted, 64), 1024) if closed else 1024
+            heads = min(width // 32, 8)
             sizes = EncoderConfig(
                 num_hidden_layers=layers,
+                v_hidden_size=width,
+                v_intermediate_size=width,
+                bi_hidden_size=width,
+                v_num_attention_heads=heads,
+                bi_num_attention_heads=heads,
                 v_num_hidden_layers=count,
                 t_biattention_id=tuple(range(layers - count, layers)),
                 v_biattention_id=tuple(range(count)),
             )
         names = [field.name for field in fields(self)]
         vision = {name: getattr(sizes, name) for name in names[names.index("two_stream") :]}
-        return replace(replace(self, **vision), answers=0)
+        fusion = "scale" if closed else sizes.fusion_method
+        return replace(replace(self, **vision), answers=0, fusion_method=fusion)
 
 
 def require_bert_layers(values: Mapping[str, Any], source: object) -> None:

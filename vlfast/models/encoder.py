@@ -1,12 +1,15 @@
 """The encoder: BERT's text stream and, optionally, ViLBERT's second stream beside it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from vlfast.models.config import EncoderConfig
-from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.inputs import Inputs, Layout, Narrowing, RegionInputs, TextInputs
 from vlfast.models.layers import Connection, Linear, Norm, SelfLayer
 from vlfast.ops import streams
+from vlfast.ops.average import average
 from vlfast.ops.dropout import drop
 from vlfast.ops.embed import embed
 
@@ -55,6 +58,10 @@ class Stream:
             self.done += 1
         return self.rows
 
+    def narrow(self, narrowing: Narrowing) -> None:
+        self.rows = average(self.run_below(narrowing.layer), narrowing.runs)
+        self.layout = narrowing.layout
+
     def finish(self) -> Tensor:
         if self.done == len(self.layers):
             return self.rows.index_select(0, self.layout.kept)
@@ -100,9 +107,9 @@ class Encoder(nn.Module):
 
     def forward(self, inputs: Inputs, dropout: float) -> tuple[Tensor, Tensor | None]:
         """The kept rows of the text stream, and those of the vision stream if there is one."""
-        config, regions = self.config, inputs.regions
+        config, regions, narrowing = self.config, inputs.regions, inputs.narrowing
         if not config.two_stream:
-            return self.text_stream(inputs.text, dropout).finish(), None
+            return _finish(self.text_stream(inputs.text, dropout), narrowing), None
 
         assert regions is not None
         with streams.aside():
@@ -114,11 +121,39 @@ class Encoder(nn.Module):
         ):
             with streams.aside():
                 vision.run_below(vision_stop)
+            if narrowing and narrowing.layer < text_stop:
+                assert narrowing.from_text is not None
+                text.narrow(narrowing)
+                visible, from_text = narrowing.visible_text, narrowing.from_text
+                regions = replace(regions, visible_text=visible, from_text=from_text)
+                narrowing = None
             text.rows, vision.rows = connection(
                 text.run_below(text_stop), vision.rows, regions, dropout
             )
         with streams.aside():
             kept_regions = vision.finish()
-        kept_text = text.finish()
+        kept_text = _finish(text, narrowing)
         streams.bring_back(kept_regions)
         return kept_text, kept_regions
+
+    @torch.no_grad()
+    def close_connections(self) -> None:
+        """Makes each connection pass the text on unchanged, until training opens it.
+
+        With its two output matrices at zero it only normalises, which leaves normalised rows as
+        they are. So the gain and shift of the norm before it move to its own last norm.
+        """
+        norms = [self.text_embedding.norm, *(layer.contract.norm for layer in self.text_layers)]
+        for connection, stop in zip(self.connections, self.config.t_biattention_id, strict=True):
+            block, before = connection.text, norms[stop]
+            block.attended.linear.weight.zero_()
+            block.contract.linear.weight.zero_()
+            block.contract.norm.load_state_dict(before.state_dict())
+            before.reset_parameters()
+            norms[stop] = block.contract.norm
+
+
+def _finish(text: Stream, narrowing: Narrowing | None) -> Tensor:
+    if narrowing:
+        text.narrow(narrowing)
+    return text.finish()

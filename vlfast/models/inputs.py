@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from vlfast.ops.average import Runs
 from vlfast.ops.plan import AttentionPlan
 
 
@@ -42,6 +43,19 @@ class RegionInputs:
 
 
 @dataclass(frozen=True)
+class Narrowing:
+    """The text's second layout, in which each option's tokens have been averaged into one row."""
+
+    layer: int  # the first text layer that reads it
+    runs: Runs  # a context token is a run by itself
+    layout: Layout  # keeps the same rows, in the same order
+    # What replaces the regions' fields of these names, if there are regions.
+    visible_text: Tensor | None
+    from_text: AttentionPlan | None
+
+
+@dataclass(frozen=True)
 class Inputs:
     text: TextInputs
     regions: RegionInputs | None
+    narrowing: Narrowing | None = None

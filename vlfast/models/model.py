@@ -93,7 +93,7 @@ class Model(MixedPrecision):
     def __init__(self, config: EncoderConfig, dropout: float = 0.0) -> None:
         super().__init__()
         self.config, self.dropout = config, dropout
-        pooled = config.bi_hidden_size if config.two_stream else config.hidden_size
+        pooled = config.hidden_size if config.keeps_scorer else config.bi_hidden_size
         self.encoder = Encoder(config)
         self.text_pooler = Pooler(config.hidden_size, pooled)
         self.match_head = Linear(pooled, 2)
@@ -127,7 +127,7 @@ class Model(MixedPrecision):
 
         if len(regions.layout.masked):
             region_logits = self.region_head(vision.index_select(0, regions.layout.masked))
-        pooled = functional.dropout(self._fuse(pooled.relu(), vision, regions), dropout)
+        pooled = self._fuse(pooled, vision, regions, dropout)
         answers = self.answer_head(pooled, dropout) if self.config.answers else None
         return Outputs(self.match_head(pooled), word_logits, region_logits, answers)
 
@@ -136,10 +136,19 @@ class Model(MixedPrecision):
         text, _ = self.encoder(inputs, self.dropout if self.training else 0.0)
         return self.inconsistency_head(text.index_select(0, inputs.text.layout.masked))
 
-    def _fuse(self, pooled_text: Tensor, vision: Tensor, regions: RegionInputs) -> Tensor:
-        images = _pool(self.vision_pooler, vision, regions.layout.pooled).relu()
-        images = images.index_select(0, regions.option_images)
-        return pooled_text * images if self.config.fusion_method == "mul" else pooled_text + images
+    def _fuse(self, text: Tensor, vision: Tensor, regions: RegionInputs, dropout: float) -> Tensor:
+        images = _pool(self.vision_pooler, vision, regions.layout.pooled)
+        if self.config.keeps_scorer:
+            return text.tanh() * (1 + images).index_select(0, regions.option_images)
+        text, images = text.relu(), images.relu().index_select(0, regions.option_images)
+        fused = text * images if self.config.fusion_method == "mul" else text + images
+        return functional.dropout(fused, dropout)
+
+    @torch.no_grad()
+    def close_stream(self) -> None:
+        """Makes a new second stream change no score, until training opens it."""
+        self.encoder.close_connections()
+        self.vision_pooler.weight.zero_()
 
     @torch.no_grad()
     def load(

@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from vlfast.data.text.tokenizer import Tokenizer
 from vlfast.models.examples import Image, Piece
-from vlfast.models.inputs import Inputs, Layout, RegionInputs, TextInputs
+from vlfast.models.inputs import Inputs, Layout, Narrowing, RegionInputs, TextInputs
+from vlfast.ops.average import Runs
 from vlfast.ops.dispatch import extension
 from vlfast.ops.plan import AttentionPlan
 
 NO_LABEL = -1
 SIZE_STEPS = 16  # per doubling, the sizes to which rows are rounded up for CUDA graphs
+SPARE_ROWS = 64  # the least filler among narrowed rows, which the wide filler is averaged into
 Ints = NDArray[np.int32]
 
 # The columns of a stream's groups.
@@ -60,8 +62,12 @@ def pack(
     masking: Masking | None = None,
     bucketed: bool = False,
     steps: int = SIZE_STEPS,
+    option_layers: int | None = None,
 ) -> Chunk:
-    """`bucketed` adds filler so that chunks take few distinct shapes, as CUDA graphs need."""
+    """`bucketed` adds filler so that chunks take few distinct shapes, as CUDA graphs need.
+
+    After `option_layers` layers, each shared option is narrowed to one row.
+    """
 
     def size(count: int, steps: int = steps) -> int:
         return bucket(count, steps) if bucketed else count
@@ -91,8 +97,15 @@ def pack(
         layout=_layout(packed["text"], rows, own, size(len(words), 2)),
     )
     word_labels = _tensor(words, len(text.layout.masked), NO_LABEL).long()
+
+    def inputs(regions: RegionInputs | None) -> Inputs:
+        if option_layers is None:
+            return Inputs(text, regions)
+        context = size(len(packed["context_rows"]) + SPARE_ROWS * bucketed, steps // 4)
+        return Inputs(text, regions, _narrowing(packed, option_layers, context, text, regions))
+
     if not images:
-        return Chunk(Inputs(text, None), word_labels, None, len(words), 0)
+        return Chunk(inputs(None), word_labels, None, len(words), 0)
 
     chosen = packed["vision"]["labels"]
     most = max(len(image.boxes) for image in images)
@@ -124,7 +137,30 @@ def pack(
         from_text=_plan(text_groups[:, [START, END]], image_rows, None, rows, vision_rows),
     )
     targets = _targets(images, chosen, len(regions.layout.masked)) if len(chosen) else None
-    return Chunk(Inputs(text, regions), word_labels, targets, len(words), len(chosen))
+    return Chunk(inputs(regions), word_labels, targets, len(words), len(chosen))
+
+
+def _narrowing(
+    packed: dict[str, Any], layer: int, context: int, text: TextInputs, regions: RegionInputs | None
+) -> Narrowing:
+    """The rows are one for each option, and `context` for the contexts and the filler."""
+    wide, own = packed["text"], packed["own"]
+    rows = len(wide["pooled"]) + context
+    opens = np.zeros(len(own) + 1, bool)  # whether a row starts a run
+    opens[packed["context_rows"]] = opens[own[:, 0]] = opens[-1] = True
+    places = opens.cumsum(dtype=np.int32) - 1  # of each wide row, and of their end
+    bounds = np.flatnonzero(opens)
+    groups = wide["groups"].copy()
+    groups[:, :KEPT_START] = places[groups[:, :KEPT_START]]
+    narrow = wide | {"groups": groups, "kept": places[wide["kept"]]}
+    layout = _layout(narrow, rows, _padded(places[own[bounds[:-1]]], rows), len(text.layout.masked))
+    runs = Runs.of(np.diff(bounds), len(text.tokens), rows)
+    if regions is None or regions.visible_text is None:
+        return Narrowing(layer, runs, layout, None, None)
+    visible = _tensor(places[packed["context_rows"]], len(regions.visible_text))
+    images = packed["vision"]["groups"][:, [START, END]]
+    from_text = _plan(groups[:, [START, END]], images, None, rows, len(regions.sources))
+    return Narrowing(layer, runs, layout, visible, from_text)
 
 
 def _region_table(pieces: list[Piece], distinct: bool) -> tuple[list[Image], list[tuple[Any, ...]]]:

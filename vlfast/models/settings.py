@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.engine.settings import Runtime, Training, require_range
+from vlfast.engine.settings import Runtime, Training, added, require_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,9 @@ class EncoderRecipe(Training):
     model_config: Path | None = None
     """A BERT or ViLBERT JSON with the sizes of a released --init file, or of a new second
     stream."""
+    new_stream: Literal["random", "closed"] = added("random", earlier="random")
+    """How a second stream starts when it is added to a text model. random is ViLBERT's way, with a
+    new scorer. closed changes no score at first, and is sized to the text encoder."""
     dropout: float = 0.1
 
     def __post_init__(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from vlfast.models.settings import EncoderRecipe
 
 # What one- and two-stream models have in common. Their poolers and match heads differ.
 TEXT_WEIGHTS = ("encoder.text_", "word_head.")
+SCORER_WEIGHTS = ("text_pooler.", "match_head.")  # which a closed stream leaves as they are
 
 
 def load_start(recipe: EncoderRecipe) -> Checkpoint:
@@ -36,7 +36,7 @@ def start_for(split: Split, recipe: EncoderRecipe, images: bool | None, reset: b
     """
     start = loaded = load_start(recipe)
     if images is not None:
-        start = _with_streams(start, images, split, recipe.model_config)
+        start = _with_streams(start, images, split, recipe)
     if reset:
         start = adapt(start, split)
     require_match(start, split, "Or pass --adapt, which resets the layers that depend on it.")
@@ -70,17 +70,29 @@ def with_inputs(start: Checkpoint, recipe: EncoderRecipe, inputs: dict[str, Any]
     return after
 
 
-def _with_streams(start: Checkpoint, images: bool, split: Split, config: Path | None) -> Checkpoint:
-    """Adds or drops the second stream. `config` is a ViLBERT JSON with a new one's sizes."""
+def _with_streams(
+    start: Checkpoint, images: bool, split: Split, recipe: EncoderRecipe
+) -> Checkpoint:
+    """Adds or drops the second stream."""
     if images == start.config.two_stream:
         return start
-    weights = {n: w for n, w in start.weights.items() if n.startswith(TEXT_WEIGHTS)}
+    closed = recipe.new_stream == "closed" if images else start.config.keeps_scorer
+    kept = TEXT_WEIGHTS + SCORER_WEIGHTS if closed else TEXT_WEIGHTS
+    weights = {n: w for n, w in start.weights.items() if n.startswith(kept)}
+    if closed and not images:  # the norms that `Encoder.close_connections` moved go back
+        for at, stop in enumerate(start.config.t_biattention_id):
+            moved = f"encoder.connections.{at}.text.contract."
+            home = (
+                f"encoder.text_layers.{stop - 1}.contract." if stop else "encoder.text_embedding."
+            )
+            norm = (name for name in start.weights if name.startswith(f"{moved}norm."))
+            weights |= {home + name.removeprefix(moved): start.weights[name] for name in norm}
     text = replace(start.config, two_stream=False)
     start = replace(start, config=text, weights=weights, feature_source=None)
     if not images:
         return start
-    sizes = read_config(config) if config else None
-    both = text.with_vision(sizes if sizes and sizes.two_stream else None)
+    sizes = read_config(recipe.model_config) if recipe.model_config else None
+    both = text.with_vision(sizes if sizes and sizes.two_stream else None, closed)
     return with_features(replace(start, config=both), split)
 
 
@@ -89,6 +101,9 @@ def starting_model(start: Checkpoint, seed: int, dropout: float) -> Model:
     torch.manual_seed(seed)
     model = Model(start.config, dropout)
     fresh = model.load(start.weights)
+    if start.config.keeps_scorer and "vision_pooler.weight" in fresh:
+        model.close_stream()
+        say("The new second stream starts closed: it changes no score until training opens it.")
     kept = [name for name, _ in model.named_parameters() if name in start.weights]
     dropped = sorted(set(start.stored).difference(kept))
     if start.stored:

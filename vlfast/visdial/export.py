@@ -30,6 +30,11 @@ def export(folder: Path, out: Path) -> list[str]:
             "authors' code has BERT's tokenizer and norms built in, and would score with it "
             "wrongly. Use the checkpoint in vlfast, or train from a BERT or a DistilBERT."
         )
+    if config.two_stream and config.keeps_scorer:
+        raise InputError(
+            f"{folder} has a second stream that started closed, whose scorer the authors' code "
+            "lacks. To export a two-stream model, add its stream with --new-stream random."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint.tokenizer.save(Path(scratch))
         beside = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}

@@ -65,7 +65,7 @@ class Stream:
         def build(group: _Group) -> ScoringBatch:
             rounds = build_rounds(group.questions, texts.tokens(group.questions), rules)
             examples = list(map(Example, rounds, (slot.image for slot in group.slots)))
-            return ScoringBatch.of(examples, self.inputs.shared, self.max_rows)
+            return ScoringBatch.of(examples, self.inputs, self.max_rows)
 
         asked: list[list[Question]] = []  # of the groups that are being built
 

@@ -181,7 +181,7 @@ class Ranker:
         return Example(one, self.images.read(regions))
 
     def _batch(self, example: Example, bucketed: bool) -> ScoringBatch:
-        return ScoringBatch.of([example], self.inputs.shared, self._max_rows, bucketed)
+        return ScoringBatch.of([example], self.inputs, self._max_rows, bucketed)
 
     def _score(self, example: Example) -> Tensor:
         graphs = self._graphs

@@ -33,7 +33,14 @@ class Sampling:
 
 def input_settings(checkpoint: Checkpoint) -> tuple[InputSettings, RegionLimit]:
     limit = RegionLimit(checkpoint, checkpoint.inputs, PAPER_REGIONS)
-    return replace(InputSettings.of(checkpoint.inputs), max_regions=limit.rows), limit
+    inputs = InputSettings.of(checkpoint.inputs)
+    possible = range(1, checkpoint.config.num_hidden_layers if inputs.shared else 0)
+    if inputs.option_layers not in (None, *possible):
+        raise InputError(
+            f"{checkpoint.source} records option_layers = {inputs.option_layers!r}, which does not "
+            "suit its attention and depth. Copy the checkpoint again."
+        )
+    return replace(inputs, max_regions=limit.rows), limit
 
 
 def round_rules(

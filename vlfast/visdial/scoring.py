@@ -1,5 +1,6 @@
 """Scores every option of many rounds."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from vlfast.models.model import Model
 from vlfast.models.packing import Chunk, pack
 from vlfast.models.splitting import split_rounds
 from vlfast.visdial.rounds import RoundReader
+from vlfast.visdial.settings import InputSettings
 
 FIRST_ROWS = 32_768  # of the first group, which the GPU has to wait for
 
@@ -33,13 +35,14 @@ class ScoringBatch:
 
     @classmethod
     def of(
-        cls, examples: list[Example], shared: bool, max_rows: int, bucketed: bool = False
+        cls, examples: list[Example], inputs: InputSettings, max_rows: int, bucketed: bool = False
     ) -> "ScoringBatch":
-        passes = split_rounds(examples, shared, max_rows)
+        shared, layers = inputs.shared, inputs.option_layers
+        chunks = itertools.chain(*split_rounds(examples, shared, max_rows))
         slots, absent = stack_options([example.round.slots for example in examples])
         counts = slots.max(1, keepdims=True) + 1
         return cls(
-            [pack(pieces, shared, None, bucketed) for chunks in passes for pieces in chunks],
+            [pack(pieces, shared, None, bucketed, option_layers=layers) for pieces in chunks],
             torch.from_numpy(slots + counts.cumsum(0) - counts),
             None if absent is None else torch.from_numpy(absent),
         )
@@ -58,7 +61,7 @@ def score_rounds(
     """[items, options] on the model's device, in file order, and -inf beyond a round's options."""
 
     def build(group: Indices) -> ScoringBatch:
-        return ScoringBatch.of(reader.read(group), reader.inputs.shared, max_rows)
+        return ScoringBatch.of(reader.read(group), reader.inputs, max_rows)
 
     def score(batch: ScoringBatch) -> Tensor:
         scores = batch.score(model)

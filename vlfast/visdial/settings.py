@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from vlfast.engine.settings import require_range
+from vlfast.engine.schedule import PERCENT
+from vlfast.engine.settings import added, require_range
 from vlfast.errors import InputError
 from vlfast.models.settings import EncoderRecipe, Scoring
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 METHOD = "visdial"  # as manifests name it
 PAPER_REGIONS = 37
+LEAST_WIDE_LAYERS = 2  # narrowing after one costs several points of MRR
 
 Attention = Literal["joint", "shared"]
 LongDialogs = Literal["truncate", "discard"]
@@ -29,6 +31,7 @@ class InputSettings:
     max_length: int = 256
     context_length: int = 224
     max_regions: int | None = PAPER_REGIONS  # None is all
+    option_layers: int | None = None  # likewise
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "InputSettings":
@@ -39,6 +42,13 @@ class InputSettings:
     @property
     def shared(self) -> bool:
         return self.attention == "shared"
+
+
+def wide_layers(option_layers: int | str | None, depth: int) -> int | None:
+    """How many of `depth` layers keep an option's tokens, or None if all do."""
+    if isinstance(option_layers, str):
+        option_layers = max(LEAST_WIDE_LAYERS, math.ceil(float(option_layers[:-1]) * depth / 100))
+    return option_layers if option_layers and option_layers < depth else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +70,10 @@ class VisDialRecipe(EncoderRecipe):
     """Tokens in a joint sequence (256)."""
     context_length: int | None = None
     """Tokens in a shared context (224)."""
+    option_layers: int | str | None = added(None, earlier=None)
+    """With shared attention, the text layers that keep an option's tokens, which are then averaged
+    into one row. A percentage of the encoder's depth is rounded up, to at least 2, and 100% never
+    narrows. None follows --init, or else never narrows."""
     max_regions: int | None = None
     """Rows of an image, the whole-image row included; later regions are dropped. None keeps any
     limit of an --init that was trained on these features, and otherwise reads them all."""
@@ -109,6 +123,13 @@ class VisDialRecipe(EncoderRecipe):
         require_range(self, 2, math.inf, "options")
         require_range(self, 8, math.inf, "max_length", "context_length")
         require_range(self, 0, 1, "token_mask_rate", "region_mask_rate")
+        if not isinstance(self.option_layers, str):
+            require_range(self, 1, math.inf, "option_layers")
+        elif not PERCENT.fullmatch(self.option_layers):
+            raise InputError(
+                "--option-layers must be a number of layers, or a percentage of the encoder's "
+                f"depth such as 25%, not {self.option_layers!r}."
+            )
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
         if self.corrupt != "half" and not self.inconsistency:

@@ -33,7 +33,7 @@ from vlfast.visdial.losses import Rounds, nsp_loss
 from vlfast.visdial.results import SMALL_MEMBERS
 from vlfast.visdial.rounds import RoundReader, Sampling
 from vlfast.visdial.scoring import score_rounds
-from vlfast.visdial.settings import METHOD, InputSettings, VisDialRecipe
+from vlfast.visdial.settings import METHOD, InputSettings, VisDialRecipe, wide_layers
 
 PIECE_SIZE_STEPS = SIZE_STEPS // 2  # a piece's shape takes up to three graphs, so they are fewer
 ADD_DENSE = "Shard it with --dense FILE, or from rows that have relevance"
@@ -154,10 +154,11 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         return torch.from_numpy(places if absent is None else places - absent)
 
     def _pass(self, pieces: list[list[Piece]], relevance: Tensor | None) -> Pass[RoundBatch]:
-        recipe, rounds = self.recipe, len(pieces[0])
+        recipe, inputs, rounds = self.recipe, self.inputs, len(pieces[0])
         steps = SIZE_STEPS if len(pieces) == 1 else PIECE_SIZE_STEPS
         chunks = [
-            pack(part, self.inputs.shared, self.masking, self.graphed, steps) for part in pieces
+            pack(part, inputs.shared, self.masking, self.graphed, steps, inputs.option_layers)
+            for part in pieces
         ]
         counts = {self.objective: rounds}
         if self.objective == "dense" and recipe.dense_target == "normalised":
@@ -218,7 +219,14 @@ def _start(recipe: VisDialRecipe, split: Split) -> Checkpoint:
     start = start_for(split, recipe, recipe.images, recipe.adapt)
     start = with_heads(start, inconsistency=recipe.inconsistency is not None)
     chosen = {name: value for name, value in vars(recipe).items() if value is not None}
-    return with_inputs(start, recipe, asdict(InputSettings.of(start.inputs | chosen)))
+    inputs = InputSettings.of(start.inputs | chosen)
+    if isinstance(recipe.option_layers, int) and not inputs.shared:
+        raise InputError("--option-layers needs --attention shared. Add that, or leave it out.")
+    depth = start.config.num_hidden_layers
+    layers = wide_layers(inputs.option_layers, depth) if inputs.shared else None
+    if recipe.init and inputs.shared and layers != (before := start.inputs.get("option_layers")):
+        say(f"Converting {start.source} from {before or depth} to {layers or depth} option layers.")
+    return with_inputs(start, recipe, asdict(replace(inputs, option_layers=layers)))
 
 
 def _in_head(name: str) -> bool:

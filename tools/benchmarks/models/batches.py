@@ -92,7 +92,9 @@ def _scoring(bench: Bench, workload: str) -> Builder:
         return (number * count + np.arange(count)) % len(reader.table["sample"])
 
     def build(number: int) -> Chunk:
-        return ScoringBatch.of(reader.read(items(number)), shared, MOST_ROWS["cuda"]).chunks[0]
+        return ScoringBatch.of(reader.read(items(number)), reader.inputs, MOST_ROWS["cuda"]).chunks[
+            0
+        ]
 
     return Builder(reader, items, build, training=False)
 

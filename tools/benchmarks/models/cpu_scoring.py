@@ -11,6 +11,7 @@ from benchmarks.checks import require_close, require_scores
 from benchmarks.harness import Bench, Work
 from benchmarks.models import runtimes
 from benchmarks.models.flops import forward_flops
+from benchmarks.models.narrowed import default_layers, narrowed_reader
 from benchmarks.models.padding import pad
 from benchmarks.models.scoring import scorer, whole
 from benchmarks.models.text import bert_scorer, transformers_bert
@@ -28,6 +29,7 @@ VARIANTS = {
     "_shared": (True, None, 15.0),
     "_shared_int8": (True, torch.int8, 25.0),
 }
+NARROWED_TARGET = 35.0  # for BERT-base, against transformers
 QUANTILES = {"short": 0.1, "long": 0.9}  # of the contexts' lengths; other cases take the median
 PEER_BATCH = 25  # sequences
 CHECKED_OPTIONS = 100
@@ -60,6 +62,12 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
         ours = scorer(bench, world.model(config).compute_in(bench.dtype, format), readers[shared])
         _check(ours, checked, references[shared], format or bench.dtype)
         works[suffix] = functools.partial(ours, items)
+    narrow = narrowed_reader(bench, config)
+    with kernels("stock"):
+        exact = scorer(bench, model, narrow)(checked)
+    ours = scorer(bench, world.model(config).compute_in(bench.dtype), narrow)
+    _check(ours, checked, exact, bench.dtype)
+    works["narrowed"] = functools.partial(ours, items)
     seconds = bench.race(works)
 
     note = f"{name}: " + "; ".join(f"{peer} took {seconds[str(peer)]:.3g} s" for peer in peers)
@@ -78,6 +86,17 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
             sizes=describe(config) | {"peer_rows": sum(batch[0].numel() for batch in batches)},
             note=note,
         )
+    yield Row(
+        f"{name}_narrowed",
+        "cpu",
+        "rounds/s",
+        1 / seconds["narrowed"],
+        str(peers[0]),
+        1 / seconds[str(peers[0])],
+        target_ratio=NARROWED_TARGET if kind == "bert" else None,
+        sizes=describe(config) | {"option_layers": default_layers(config)},
+        note=note,
+    )
 
 
 def _check(

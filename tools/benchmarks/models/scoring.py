@@ -101,7 +101,7 @@ def scorer(bench: Bench, model: Model, reader: RoundReader) -> Callable[[Indices
 
 def whole(reader: RoundReader, items: Indices) -> ScoringBatch:
     """The rounds in one chunk."""
-    return ScoringBatch.of(reader.read(items), reader.inputs.shared, UNSPLIT)
+    return ScoringBatch.of(reader.read(items), reader.inputs, UNSPLIT)
 
 
 def _stock_scorer(peer: stock.Stock, batch: ScoringBatch, max_rows: int) -> Callable[[], Tensor]:

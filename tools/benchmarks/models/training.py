@@ -59,6 +59,7 @@ def on_shards(bench: Bench, recipe: VisDialRecipe, config: EncoderConfig) -> Vis
         val_split=split.folder.name,
         init=bench.world.checkpoint(config),
         images=None,
+        option_layers=None,  # at full width, as the stock peers are
         device=str(bench.device),
         precision=bench.options.precision,
         kernels=bench.options.kernels,
@@ -70,8 +71,8 @@ def unit_of(recipe: VisDialRecipe) -> tuple[str, int]:
     return ("sequences/s", 2) if recipe.objective == "nsp" else ("rounds/s", 1)
 
 
-def _sized(bench: Bench, name: str) -> VisDialRecipe | None:
-    steps, recipe = bench.size.steps[name], recipe_for(bench, name, bench.size.model)
+def sized(bench: Bench, name: str, config: EncoderConfig) -> VisDialRecipe | None:
+    steps, recipe = bench.size.steps[name], recipe_for(bench, name, config)
     return recipe and replace(
         recipe,
         batch_size=steps.rounds or recipe.batch_size,
@@ -80,26 +81,28 @@ def _sized(bench: Bench, name: str) -> VisDialRecipe | None:
 
 
 def workload(bench: Bench, name: str, shorter: int) -> Lap:
-    recipe = _sized(bench, name)
+    recipe = sized(bench, name, bench.size.model)
     require(recipe, "these shards do not suit the recipe.")
     assert recipe
     return updating(recipe, max(bench.size.steps[name].count // shorter, 2))
 
 
 def updating(recipe: Training, steps: int) -> Lap:
-    updates = Updates(make_task(recipe), recipe)
+    return lap_of(Updates(make_task(recipe), recipe), steps)
 
+
+def lap_of(updates: Updates[Any], steps: int) -> Lap:
     def lap() -> None:
         with closing(updates.batches(0, steps)) as batches:
             for batch in batches:
                 updates.apply(batch)
         require(updates.optimizer.healthy, "a loss or gradient was not finite, so updates stopped.")
 
-    return Lap(lap, steps * recipe.batch_size)
+    return Lap(lap, steps * updates.settings.batch_size)
 
 
 def run(bench: Bench, name: str) -> Iterator[Row]:
-    steps, recipe = bench.size.steps[name], _sized(bench, name)
+    steps, recipe = bench.size.steps[name], sized(bench, name, bench.size.model)
     if recipe is None:
         return
     check(bench, replace(recipe, dropout=0.0), StockTrainer)
