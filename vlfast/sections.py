@@ -122,7 +122,6 @@ class MethodReport:
     title: str
     source: str  # of the published figures
     units: str  # what the table counts
-    resampled: str  # what the bootstrap draws
     metrics: tuple[str, ...]
     main: Rows
     others: Rows

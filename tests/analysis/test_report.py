@@ -144,7 +144,7 @@ def test_a_difference_on_four_dialogs_is_never_coloured(tmp_path):
     found = blocks(*runs)
     assert compare(*runs)["mrr"].low > 0
     assert {cell.style for cell in found["Paired differences"].rows[0][1:-1]} == {""}
-    assert "under 30 dialogs" in found["VisDial metrics"].note
+    assert "under 30 images" in found["VisDial metrics"].note
 
 
 @pytest.mark.parametrize("dialogs", [4, 7, 30])

@@ -1,4 +1,4 @@
-"""95% percentile intervals from resampling images: VisDial's dialogs, or VCR's images.
+"""95% percentile intervals from resampling images.
 
 An image's rounds or questions are drawn together, since their errors are not independent.
 """

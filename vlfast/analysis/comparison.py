@@ -50,10 +50,9 @@ def metrics(
 ) -> Section:
     names, on_val, others = paper.metrics, list[Row](), list[Row]()
     head = ["Model", *map(heading, names), paper.units]
-    drawn = paper.resampled
     notes = [
         f"Below each figure is its 95% interval, from {RESAMPLES:,} bootstrap resamples of the "
-        f"{drawn}. It leaves out the variance between seeds. A run is shown at its best "
+        "images. It leaves out the variance between seeds. A run is shown at its best "
         "checkpoint."
     ]
     for subject in subjects:
@@ -67,9 +66,7 @@ def metrics(
                 [subject.label, *(_cell(found, n) for n in names), f"{paper.size(scores):,}"]
             )
             if len(np.unique(scores.arrays["image_id"])) < FEW_IMAGES:
-                notes.append(
-                    f"{name} has under {FEW_IMAGES} {drawn}: its intervals are too narrow."
-                )
+                notes.append(f"{name} has under {FEW_IMAGES} images: its intervals are too narrow.")
             if scores.text.get("built_options"):
                 notes.append(f"{name} has options that vlfast built, not the benchmark's.")
         else:
@@ -79,7 +76,7 @@ def metrics(
 
     pairs = [row for group in groups for row in _pairs(paper, group, seed)]
     paired = (
-        f"Both models see the same resamples of the {drawn} that they share. A difference is "
+        "Both models see the same resamples of the images that they share. A difference is "
         "coloured, green for better and red for worse, where its interval excludes 0 and a "
         f"paired permutation test gives p < {SIGNIFICANT}."
     )

@@ -32,7 +32,6 @@ def report() -> MethodReport:
         title="VCR",
         source=published.SOURCE,
         units="Questions",
-        resampled="images",
         metrics=published.METRICS,
         main=published.MAIN,
         others=published.OTHERS,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlfast.metrics import option_ranks
-from vlfast.scores import EXAMPLES, Array, sample
+from vlfast.scores import EXAMPLES, Array, Scores, sample
 from vlfast.sections import (
     Cell,
     Chart,
@@ -38,14 +38,18 @@ def report() -> MethodReport:
         title="VisDial",
         source=published.SOURCE,
         units="Dialogs",
-        resampled="dialogs",
         metrics=published.METRICS,
         main=published.MAIN,
         others=published.OTHERS,
-        size=lambda scores: len(np.unique(scores.arrays["image_id"])),
+        size=_count_dialogs,
         on_published_split=published.on_published_split,
         analyses=analyses,
     )
+
+
+def _count_dialogs(scores: Scores) -> int:
+    columns = [scores.arrays[name] for name in IDS[:2] if name in scores.arrays]
+    return len(np.unique(np.stack(columns, 1), axis=0))
 
 
 def analyses(models: Models) -> Iterator[Section]:
