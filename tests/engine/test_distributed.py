@@ -16,6 +16,7 @@ from support.distributed import flags as flags
 from support.fused import Rerun, sized
 from support.helpers import TINY, TOKENIZER, gradients, read_log, write_checkpoint, write_split
 from support.processes import command, ended, results, run, started, succeed
+from support.row_files import random_rows, write_rows
 from support.streaming_helpers import serve
 from support.vcr_bert import random_questions
 from support.vcr_helpers import World
@@ -29,7 +30,9 @@ from vlfast.methods import make_task
 from vlfast.ops.dispatch import kernels
 from vlfast.train import train
 from vlfast.vcr.prepare.samples import write_vcr_split
+from vlfast.visdial.choices import shard_choices
 from vlfast.visdial.task import VisDialTask
+from vlfast.vision.flags import RegionFlags
 
 # VCR's last biases have a gradient of zero. With decay, Adam magnifies its rounding at each step.
 EXACT = {"dropout": 0.0, "object_dropout": 0.0, "weight_decay": 0.0}
@@ -78,7 +81,11 @@ def test_ranks_make_the_updates_of_one_process(
         changes |= {"dropout": 0.0, "min_lr": 1e-3, "lr": 1e-3, "val_dialogs": 1}
         return helpers.recipe(name, shards, tiny, **changes)
 
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows())  # of different numbers of options
+    regions = RegionFlags((shards / "files/val/features.tsv",), "test")
+    shard_choices(rows, tmp_path / "rows", "train", TOKENIZER, regions, hold_out=0.5)
     recipes = [
+        replace(visdial("visdial_fast", max_rows=90), data=tmp_path / "rows", val_dialogs=None),
         visdial("visdial_base", max_rows=150),
         visdial("visdial_base", token_mask_rate=0.01, region_mask_rate=0.02),  # on some ranks only
         visdial("visdial_fast", max_rows=60),

@@ -4,11 +4,13 @@ import json
 import sys
 from dataclasses import dataclass, replace
 
+import h5py
 import numpy as np
 import pytest
 import torch
 from support.helpers import TOKENIZER, gradients, recipe, updates, write_checkpoint
 from support.row_files import random_rows, write_rows
+from support.streaming_helpers import serve
 
 from vlfast import report
 from vlfast.analysis.saved import load_scores
@@ -98,6 +100,15 @@ def test_an_ensemble_averages_over_real_options_and_is_reported(data, tmp_path, 
     monkeypatch.setattr(sys, "argv", ["report", *map(str, outs), "--out", str(page)])
     report.main()
     assert page.read_text().count("Row ") >= 5 and "&lt;b&gt;" in page.read_text()
+
+
+def test_streamed_rows_score_as_local_ones(data, tiny, tmp_path):
+    evaluate(tmp_path / "local", checkpoint=(tiny,), data=data)
+    with serve(data) as server:
+        evaluate(
+            tmp_path / "far", checkpoint=(tiny,), data=server.url, cache_dir=tmp_path / "cache"
+        )
+    np.testing.assert_equal(*(load_scores(tmp_path / name).arrays for name in ("local", "far")))
 
 
 def test_saved_scores_hold_infinity_only_beyond_the_options(data, tiny, tmp_path):
@@ -203,6 +214,23 @@ def test_held_out_images_are_in_val_alone(regions, tmp_path):
     assert text_only == [kept, held]
 
 
+@pytest.mark.parametrize("kind", ["npy", "h5"])
+def test_features_may_have_names_without_numbers(tmp_path, kind):
+    names, values = ["kitchen", "n161313", "7"], np.arange(1.0, 25).reshape(3, 1, 8)
+    (folder := tmp_path / "features").mkdir()
+    if kind == "h5":
+        with h5py.File(folder / "all.h5", "w") as file:
+            file["image_id"], file["features"] = names, values
+    for name, own in zip(names * (kind == "npy"), values, strict=False):
+        np.save(folder / name, own)
+    regions, given = RegionFlags((folder,), "own"), ["7", "kitchen.jpg", "n161313", "kitchen"]
+    rows = [row | {"image": name} for row, name in zip(ROWS, given, strict=False)]
+    split = Split(shard(tmp_path, rows, regions), "val")
+    assert [split.read(n, "features")[1, 0] for n in range(split.manifest.samples)] == [17, 1, 9]
+    with pytest.raises(InputError, match=r"1 of 1 images have no features.*ids: attic\.jpg"):
+        shard(tmp_path, [ROWS[0] | {"image": "attic.jpg"}], regions, "train")
+
+
 def test_rows_without_labels_are_ranked_but_not_measured(tiny, regions, tmp_path):
     rows = [row | {"label": None, "relevance": None} for row in ROWS[:3]]
     rows[1]["relevance"] = [0, 0.5, 1, 1, 0, 0, 0]
@@ -218,7 +246,6 @@ def test_rows_without_labels_are_ranked_but_not_measured(tiny, regions, tmp_path
         ({"id": "000"}, r"id '000' is also that of .*line 1"),
         ({"options": ["a|b"], "label": 0, "relevance": None}, "only option"),
         ({"image": None}, "no image.*image=THEIRS"),
-        ({"image": "cat.jpg"}, "not an image id"),
         ({"image": "dogs/101.jpg"}, "cats/101.jpg and dogs/101.jpg"),
     ],
 )

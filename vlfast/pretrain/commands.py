@@ -6,14 +6,15 @@ from typing import Annotated
 import tyro
 
 from vlfast.data.sources import DEFAULT_TEXT_ENCODER
-from vlfast.vision.flags import RegionFlags
+from vlfast.errors import InputError
+from vlfast.vision.flags import CaptionFlags, RegionFlags
 
 
 def cc(
-    captions: Path,
     split: str,
     out: Path,
-    regions: Annotated[RegionFlags, tyro.conf.arg(name="")],
+    regions: Annotated[CaptionFlags, tyro.conf.arg(name="")],
+    captions: Path | None = None,
     text_encoder: str = DEFAULT_TEXT_ENCODER,
     overwrite: bool = False,
 ) -> None:
@@ -23,15 +24,22 @@ def cc(
         captions: The split's TSV of captions and URLs, plain or gzipped.
         split: The name to store it under. Training reads train and val.
         out: The data set's folder, which gets one subfolder a split.
-        regions: Where the regions come from. An image's id is the CRC-32 of its URL.
+        regions: Where the regions come from. With --captions, an image's id is the CRC-32 of its
+            URL.
         text_encoder: The Hugging Face model, or the folder, whose tokenizer to use.
         overwrite: Replace the split if it exists, once the new one is complete.
     """
     from vlfast.data.overlap import report_new_split
     from vlfast.models.families import sharding_tokenizer
-    from vlfast.pretrain.sharding import shard_cc
+    from vlfast.pretrain.sharding import shard_cc, shard_webdataset
 
-    shard_cc(captions, out, split, sharding_tokenizer(text_encoder), regions, overwrite)
+    if bool(captions) == bool(regions.webdataset):
+        raise InputError("Give either --captions with --features or --images, or --webdataset.")
+    tokenizer = sharding_tokenizer(text_encoder)
+    if captions:
+        shard_cc(captions, out, split, tokenizer, regions, overwrite)
+    else:
+        shard_webdataset(out, split, tokenizer, regions, overwrite)
     report_new_split(out, split)
 
 

@@ -1,6 +1,7 @@
 """Captions or questions to a split: one sample an image, and one item a sentence about it.
 
 Samples ascend by image id. For Conceptual Captions that is a hash, so each shard is a random draw.
+Those from WebDataset tars keep the tars' order.
 """
 
 import functools
@@ -25,7 +26,7 @@ from vlfast.pretrain.answers import ANNOTATORS, TYPES, common_answers, normalise
 from vlfast.pretrain.captions import read_captions
 from vlfast.pretrain.questions import Annotation, read_annotations, read_questions
 from vlfast.pretrain.settings import CC, LEAST_CONSENSUS, TABLE, VQA
-from vlfast.vision.flags import RegionFlags
+from vlfast.vision.flags import CaptionFlags, RegionFlags
 from vlfast.vision.regions import open_regions
 
 LABELLED_AT_ONCE = 8192  # questions
@@ -53,6 +54,23 @@ def shard_cc(
         f"Wrote {out / split}: {len(rows):,} captions of {manifest.samples:,} images, "
         f"{manifest.feature_width}-wide features. Skipped {missing:,} rows with no image, and "
         f"{ambiguous:,} whose id another URL has too."
+    )
+
+
+def shard_webdataset(
+    out: Path, split: str, tokenizer: Tokenizer, regions: CaptionFlags, overwrite: bool = False
+) -> None:
+    """As `shard_cc`, from pictures with their captions in the tars of `regions.webdataset`."""
+    from vlfast.vision.tars import NO_PICTURE, TarFeatures
+
+    with write_split(out, split, overwrite, {}) as writer:  # which resumes by the tars' content
+        source = TarFeatures(regions, regions.webdataset)
+        image_ids, texts = np.asarray(source.caption_images), source.captions
+        details = {"rows_without_image": source.skipped[NO_PICTURE], "rows_with_shared_id": 0}
+        manifest = _write(writer, CC, source, image_ids, texts, tokenizer, {}, details)
+    say(
+        f"Wrote {out / split}: {len(texts):,} captions of {manifest.samples:,} images, "
+        f"{manifest.feature_width}-wide features."
     )
 
 
@@ -164,9 +182,12 @@ def _write(
     details: dict[str, Any],
 ) -> Manifest:
     """`image_ids`, `texts` and `columns` have a row for each sentence, in any order."""
-    order = image_ids.argsort(kind="stable")
+    images = np.array(source.image_ids, np.int64)
+    ascending = images.argsort()
+    samples = ascending[images.searchsorted(image_ids, sorter=ascending)]
+    order = samples.argsort(kind="stable")
     texts = [texts[row] for row in order.tolist()]
-    images, firsts, samples = np.unique(image_ids[order], return_index=True, return_inverse=True)
+    _, firsts, samples = np.unique(samples[order], return_index=True, return_inverse=True)
     bounds = np.append(firsts, len(texts))  # of each image's sentences
     pieces, offsets = word_pieces(tokenizer, texts)
 

@@ -1,6 +1,6 @@
 """Users' flat rows to splits. Each row is a dialog whose last round alone is scored."""
 
-import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from vlfast import scores
 from vlfast.console import say
-from vlfast.data.files.documents import NAMED_IMAGES
+from vlfast.data.files.documents import named_image_id
 from vlfast.data.rows.images import FeatureIds, image_name
 from vlfast.data.rows.reader import read_rows
 from vlfast.data.rows.row import Row
@@ -120,7 +120,7 @@ def _images(rows: Sequence[Row], regions: RegionFlags) -> tuple[list[int], dict[
                 file = pictures.find(name)
             except InputError as error:
                 raise InputError(f"{row.where}: {error}") from None
-            by_name[name] = by_file.setdefault(file.resolve(), _id_of(name, file))
+            by_name[name] = by_file.setdefault(file.resolve(), _id_of(name))
     return [by_name[row.image] for row in rows], {n: file for file, n in by_file.items()}
 
 
@@ -131,13 +131,9 @@ def _subject(row: Row) -> str:
     return msgspec.json.encode([row.caption, row.history, row.question, row.options]).decode()
 
 
-def _id_of(name: str, file: Path | None = None) -> int:
-    """A name that is no plain number gets a hash, which is above every such number."""
-    if name.isascii() and name.isdigit() and len(name) <= 18 and (not file or name[0] != "0"):
-        return int(name)
-    return (
-        NAMED_IMAGES + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) // 4
-    )
+def _id_of(name: str) -> int:
+    is_number = re.fullmatch("[1-9][0-9]{0,17}", name)
+    return int(name) if is_number else named_image_id(name.encode())
 
 
 def _held_out(path: Path, rows: Sequence[Row], image_ids: Sequence[int], share: float) -> set[int]:

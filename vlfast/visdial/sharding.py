@@ -173,7 +173,7 @@ class _Text:
         self.ragged = bool((dialogs.option_counts < dialogs.option_count).any())
 
     def members(self, dialogs: Sequence[int]) -> Members:
-        strings = []
+        strings: list[Any] = []
         for dialog in dialogs:
             start, end = self.dialogs.starts[dialog : dialog + 2].tolist()
             options = self.dialogs.options[self.bounds[dialog] : self.bounds[dialog + 1]]

@@ -19,7 +19,7 @@ from vlfast.data.remote import hub
 from vlfast.data.sources import BOXES, POOLED, Extractor
 from vlfast.errors import InputError
 from vlfast.vision.finder import ATTENTION, Finder, Pixels, Running
-from vlfast.vision.images import Picture, upright_rgb
+from vlfast.vision.images import Decodable, upright_rgb
 from vlfast.vision.network import (
     REMEDY,
     load_weights,
@@ -88,7 +88,7 @@ class Backbone(Finder):
             if isinstance(module, nn.Linear):
                 module.to(dtype)  # or autocast would, at every call
 
-    def read(self, picture: Picture) -> Pixels:
+    def read(self, picture: Decodable) -> Pixels:
         image = upright_rgb(picture)
         square = np.asarray(image.resize((self._side, self._side), self._resample))
         return Pixels(self._staged(square), *image.size)

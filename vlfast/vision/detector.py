@@ -16,7 +16,7 @@ from torch.nn.attention import sdpa_kernel
 from vlfast.data.sources import BOXES, Extractor
 from vlfast.extras import needs_extra
 from vlfast.vision.finder import ATTENTION, Finder, Pixels, Running
-from vlfast.vision.images import Picture, load_image
+from vlfast.vision.images import Decodable, load_image
 from vlfast.vision.network import load_network, located, normalisation, streamline, weights_digest
 
 with needs_extra("vision", "Extracting features"):
@@ -64,7 +64,7 @@ class Detector(Finder):
         maps = self._maps  # the backbone gives a (map, mask) for each stage
         backbone.register_forward_hook(lambda _, __, stages: maps.append(stages[-1][0]))
 
-    def read(self, picture: Picture) -> Pixels:
+    def read(self, picture: Decodable) -> Pixels:
         image = load_image(picture)
         return Pixels(self._staged(image), image.shape[1], image.shape[0])
 

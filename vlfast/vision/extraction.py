@@ -1,11 +1,12 @@
 """The stored regions of a list of images, from a detector or a backbone on some devices."""
 
+import itertools
 import multiprocessing
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -25,47 +26,48 @@ from vlfast.vision.backbone import Backbone
 from vlfast.vision.detector import Detector
 from vlfast.vision.finder import Detections, Finder
 from vlfast.vision.flags import RegionFlags
-from vlfast.vision.images import DECODERS, Picture, find_images, load_image
+from vlfast.vision.images import DECODERS, Decodable, Picture, decodes, find_images, load_image
 from vlfast.vision.stream import PATIENCE, detect_files
 
 START_METHOD = "spawn"  # a forked process cannot use CUDA
 
 
-class ExtractedFeatures:
-    """Checks at once that every image has a file, then yields their members in order."""
+class PictureList(Protocol):
+    """As much of a list as the pictures in an archive can be. It must pickle."""
 
-    def __init__(
-        self,
-        flags: RegionFlags,
-        image_ids: Sequence[int],
-        skip_missing: bool = False,
-        files: Mapping[int, Path] | None = None,
-    ) -> None:
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> "PictureList": ...
+
+    def __iter__(self) -> Iterator[Decodable]: ...
+
+
+class Extraction:
+    """Yields the members of the pictures that a subclass finds, in order."""
+
+    def __init__(self, flags: RegionFlags) -> None:
         self._flags = flags
         self._devices = [choose_device(name) for name in flags.devices or [None]]
-        files = files or find_images(flags.images, image_ids, skip_missing)
         # With several devices this copy only identifies the weights.
         self._finder = _finder(flags, "cpu" if len(self._devices) > 1 else self._devices[0])
-        if skip_missing:
-            files = _readable(files)
-            image_ids = [image_id for image_id in image_ids if image_id in files]
-        self.image_ids = image_ids
-        self._paths = [files[image_id] for image_id in image_ids]
-        stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)])
+
+    def _hold(self, image_ids: Sequence[int], pictures: PictureList, stamps: NDArray[Any]) -> None:
+        """A picture's row of `stamps` changes whenever it does."""
+        self.image_ids, self._pictures = image_ids, pictures
         extractor = self._finder.extractor
         self.feature_source = str(extractor)
         self.inputs: dict[str, Any] = {"detector": extractor.identity, "images": PerSample(stamps)}
 
     def starting_at(self, start: int) -> Iterator[Members]:
-        paths = self._paths[start:]
-        say(f"Extracting {len(paths):,} images on {', '.join(map(str, self._devices))}.")
+        pictures = self._pictures[start:]
+        say(f"Extracting {len(pictures):,} images on {', '.join(map(str, self._devices))}.")
         if len(self._devices) == 1:
-            yield from extract(self._finder, paths)
+            yield from extract(self._finder, pictures)
             return
         # A process a device, since one interpreter cannot keep several GPUs busy. The loader
         # takes from each in turn, which restores the order, and ends them when this one ends.
         for members in DataLoader(
-            _Shares(self._flags, self._devices, paths),
+            _Shares(self._flags, self._devices, pictures),
             batch_size=None,
             num_workers=len(self._devices),
             collate_fn=_unchanged,
@@ -75,6 +77,26 @@ class ExtractedFeatures:
             if isinstance(members, InputError):
                 raise members
             yield members
+
+
+class ExtractedFeatures(Extraction):
+    """Checks at once that every image has a file."""
+
+    def __init__(
+        self,
+        flags: RegionFlags,
+        image_ids: Sequence[int],
+        skip_missing: bool = False,
+        files: Mapping[int, Path] | None = None,
+    ) -> None:
+        files = files or find_images(flags.images, image_ids, skip_missing)
+        super().__init__(flags)
+        if skip_missing:
+            files = _readable(files)
+            image_ids = [image_id for image_id in image_ids if image_id in files]
+        paths = [files[image_id] for image_id in image_ids]
+        stamps = np.array([(s.st_size, s.st_mtime_ns) for s in map(Path.stat, paths)])
+        self._hold(image_ids, paths, stamps)
 
 
 class SingleImages:
@@ -106,12 +128,13 @@ class SingleImages:
         return members["features"], members["boxes"]
 
 
-def extract(finder: Finder, pictures: Sequence[Picture]) -> Iterator[Members]:
-    for picture, found in zip(pictures, detect_files(finder, pictures), strict=True):
+def extract(finder: Finder, pictures: Iterable[Decodable]) -> Iterator[Members]:
+    named, read = itertools.tee(pictures)
+    for picture, found in zip(named, detect_files(finder, read), strict=True):
         yield stored_members(found, picture)
 
 
-def stored_members(found: Detections, picture: Picture) -> Members:
+def stored_members(found: Detections, picture: Decodable) -> Members:
     pooled = found.regions.classes is None
     try:
         members = half_precision(region_rows(found.regions))
@@ -132,15 +155,7 @@ def _stamp(picture: Picture) -> Any:
 
 
 def _readable(files: Mapping[int, Path]) -> dict[int, Path]:
-    """Without failed downloads. One that was cut short shows only when it is decoded."""
-
-    def decodes(path: Path) -> bool:
-        try:
-            load_image(path)
-        except InputError:
-            return False
-        return True
-
+    """Without failed downloads."""
     good, bad = {}, []
     with progress("Checking images", len(files), "images") as advance:
         verdicts = ahead(decodes, files.values(), DECODERS)
@@ -168,8 +183,10 @@ def _finder(flags: RegionFlags, name: torch.device | str) -> Finder:
 class _Shares(IterableDataset[Members | InputError]):
     """Of n workers, each takes every nth image."""
 
-    def __init__(self, flags: RegionFlags, devices: list[torch.device], paths: list[Path]) -> None:
-        self._flags, self._devices, self._paths = flags, devices, paths
+    def __init__(
+        self, flags: RegionFlags, devices: list[torch.device], pictures: PictureList
+    ) -> None:
+        self._flags, self._devices, self._pictures = flags, devices, pictures
 
     def __iter__(self) -> Iterator[Members | InputError]:
         worker = get_worker_info()
@@ -179,7 +196,7 @@ class _Shares(IterableDataset[Members | InputError]):
         if device.type == "cuda":
             torch.cuda.set_device(device)
         try:
-            share = self._paths[worker.id :: worker.num_workers]
+            share = self._pictures[worker.id :: worker.num_workers]
             yield from extract(_finder(self._flags, device), share)
         except InputError as error:
             yield error  # raised, it would reach the user with a traceback in its message

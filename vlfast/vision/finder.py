@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from vlfast.data.features.regions import Regions
 from vlfast.data.sources import Extractor
-from vlfast.vision.images import Picture
+from vlfast.vision.images import Decodable
 
 # Without cuDNN's, which builds a kernel for each new shape.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -74,11 +74,11 @@ class Finder(ABC):
         means, stds = torch.tensor([mean, std], device=device).view(2, 3, 1, 1)
         self._scale, self._shift = 1 / (255 * stds), -means / stds
 
-    def detect(self, picture: Picture) -> Detections:
+    def detect(self, picture: Decodable) -> Detections:
         return self.start([self.prepare(self.read(picture))]).wait()[0]
 
     @abstractmethod
-    def read(self, picture: Picture) -> Pixels:
+    def read(self, picture: Decodable) -> Pixels:
         """uint8 [height, width, 3] on the host. Any thread may call this."""
 
     @abstractmethod

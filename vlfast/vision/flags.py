@@ -19,7 +19,7 @@ class RegionFlags:
     """A name for the detector that made --features. Bottom-up's own TSV files, 2,048 wide, and
     the LMDBs made from them imply visual-genome; other files need a name."""
     images: tuple[Path, ...] = ()
-    """Folders of images, named by id, to extract regions from in place of --features."""
+    """Folders of images to extract regions from, in place of --features."""
     detector: str = DEFAULT_DETECTOR
     """The Hugging Face model, or the folder, that finds the regions in --images."""
     backbone: str | None = None
@@ -34,13 +34,17 @@ class RegionFlags:
     precision: Precision = "auto"
     """The network's. auto is bf16 on a GPU or CPU that has it, and otherwise float32."""
 
+    @property
+    def extracts(self) -> bool:
+        return bool(self.images)
+
     def __post_init__(self) -> None:
         if self.features and self.images:
             raise InputError("--features and --images each supply the regions. Give one of them.")
         if self.feature_source and not self.features:
             raise InputError("--feature-source describes --features. Give both or neither.")
         for name in "detector", "backbone", "boxes", "shortest_edge", "devices", "precision":
-            if not self.images and getattr(self, name) != getattr(RegionFlags, name):
+            if not self.extracts and getattr(self, name) != getattr(RegionFlags, name):
                 raise InputError(f"{flag(name)} applies to --images. Give those too.")
         if self.boxes < 1:
             raise InputError("--boxes must be at least 1.")
@@ -53,3 +57,20 @@ class RegionFlags:
             )
         if self.shortest_edge is not None and self.shortest_edge < 32:
             raise InputError("--shortest-edge must be at least 32.")
+
+
+@dataclass(frozen=True)
+class CaptionFlags(RegionFlags):
+    """Where the images' regions come from."""
+
+    webdataset: tuple[Path, ...] = ()
+    """img2dataset's tars, or folders of them, in place of --captions and --images."""
+
+    @property
+    def extracts(self) -> bool:
+        return bool(self.images or self.webdataset)
+
+    def __post_init__(self) -> None:
+        if self.webdataset and (self.features or self.images):
+            raise InputError("--webdataset holds the pictures. Drop --features and --images.")
+        super().__post_init__()

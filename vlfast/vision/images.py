@@ -2,6 +2,7 @@
 
 import filecmp
 import functools
+import io
 import os
 import struct
 import threading
@@ -26,15 +27,37 @@ _GIVEN = (
     threading.Lock()
 )  # Pillow decodes an opened image at its first use, which threads may share
 
-Picture = Path | Image.Image
+
+class Packed(io.BytesIO):
+    """An image file's content, out of an archive."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        super().__init__(content)
+        self._name = name
+
+    def __repr__(self) -> str:
+        return self._name
 
 
-def load_image(picture: Picture) -> NDArray[np.uint8]:
+Picture = Path | Image.Image  # as users give one
+Decodable = Picture | Packed
+
+
+def load_image(picture: Decodable) -> NDArray[np.uint8]:
     """`upright_rgb`, as [height, width, 3]."""
     return np.asarray(upright_rgb(picture))
 
 
-def upright_rgb(picture: Picture) -> Image.Image:
+def decodes(picture: Decodable) -> bool:
+    """A download that was cut short shows only when it is decoded."""
+    try:
+        load_image(picture)
+    except InputError:
+        return False
+    return True
+
+
+def upright_rgb(picture: Decodable) -> Image.Image:
     """Turned by its EXIF tag, and white where it is transparent. A given image is not changed."""
     try:
         if isinstance(picture, Image.Image):
@@ -113,7 +136,7 @@ class Pictures:
         found = [path for folder in self._folders if (path := _within(folder, name))]
         if not found:
             is_id = name.isascii() and name.isdigit() and len(name) <= 18
-            keys = [name, int(name)] if is_id else [name]
+            keys: list[str | int] = [name, int(name)] if is_id else [name]
             found = [Path(path) for key in keys for path in self._by_name.get(key, ())]
         if not found:
             raise InputError(

@@ -8,13 +8,13 @@ import torch
 from vlfast.engine.loader import ahead
 from vlfast.errors import InputError
 from vlfast.vision.finder import Detections, Finder, Pixels, Running
-from vlfast.vision.images import DECODERS, Picture
+from vlfast.vision.images import DECODERS, Decodable
 
 PATIENCE = 1024  # images that may go by while one waits for others of its shape
 IN_FLIGHT = 2  # batches that a GPU may be behind the host
 
 
-def detect_files(finder: Finder, pictures: Iterable[Picture]) -> Iterator[Detections]:
+def detect_files(finder: Finder, pictures: Iterable[Decodable]) -> Iterator[Detections]:
     """Each picture's detections in order. An unreadable file's error comes in its place."""
     batches = _Batches(finder)
     try:

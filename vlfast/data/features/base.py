@@ -2,7 +2,7 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from vlfast.data.features.encoded import ENCODED, decode, require_float32
 from vlfast.data.features.regions import Regions
+from vlfast.data.files.documents import parse_image_id
 from vlfast.data.files.pickles import load_plain
 from vlfast.data.sources import VISUAL_GENOME_CLASSES, VISUAL_GENOME_WIDTH
 from vlfast.errors import InputError
@@ -36,6 +37,7 @@ class Reader(ABC, Generic[Place]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.image_id: Callable[[Any], int] = parse_image_id  # of the name that an image has here
 
     @abstractmethod
     def scan(self) -> Iterator[tuple[int, Place]]:

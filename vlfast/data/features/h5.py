@@ -12,7 +12,6 @@ import numpy as np
 
 from vlfast.console import say_once
 from vlfast.data.features.base import FIELDS, Reader
-from vlfast.data.files.documents import parse_image_id
 from vlfast.data.files.limits import most_unpacked, require_size
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
@@ -65,7 +64,7 @@ class H5(Reader[int]):
         for row, name in enumerate(ids.tolist()):
             text = name.decode(errors="replace") if isinstance(name, bytes) else name
             try:
-                yield parse_image_id(text), row
+                yield self.image_id(text), row
             except InputError as error:
                 raise InputError(f"{self.where(row)}: {error}") from None
 

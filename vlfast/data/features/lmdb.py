@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from vlfast.data.features.base import Reader, load_record
-from vlfast.data.files.documents import parse_image_id
 from vlfast.errors import InputError
 from vlfast.extras import needs_extra
 
@@ -35,7 +34,7 @@ class Lmdb(Reader[bytes]):
             )
         for key in keys:
             try:
-                yield parse_image_id(key.decode(errors="replace")), key
+                yield self.image_id(key.decode(errors="replace")), key
             except InputError as error:
                 raise InputError(f"{self.where(key)}: {error}") from None
 

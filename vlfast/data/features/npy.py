@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from vlfast.data.features.base import FIELDS, Reader, load_record
-from vlfast.data.files.documents import parse_image_id, walk
+from vlfast.data.files.documents import walk
 from vlfast.data.files.limits import ALLOWANCE
 from vlfast.data.files.numpy_files import DAMAGE, read_header, read_npy, read_npz
 from vlfast.errors import InputError
@@ -28,8 +28,9 @@ class NumpyFiles(Reader[str]):
 
     def scan(self) -> Iterator[tuple[int, str]]:
         for file in walk(self.path, SUFFIXES) if self.path.is_dir() else [str(self.path)]:
-            with suppress(InputError):  # NAME_info.npy, or a file that is no image's
-                yield parse_image_id(file.rpartition(os.sep)[2][:-4]), file
+            if not file.endswith(INFO):
+                with suppress(InputError):  # a file that is no image's
+                    yield self.image_id(file.rpartition(os.sep)[2][:-4]), file
 
     def record(self, place: str) -> dict[str, Any]:
         record: dict[str, Any] = {}

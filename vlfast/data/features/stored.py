@@ -22,7 +22,7 @@ from vlfast.data.features.regions import (
     region_rows,
 )
 from vlfast.data.features.tsv import BottomUpTsv
-from vlfast.data.files.documents import listing
+from vlfast.data.files.documents import NAMED_IMAGES, any_image_id, listing
 from vlfast.data.sources import VISUAL_GENOME, VISUAL_GENOME_WIDTH
 from vlfast.data.workers import in_order
 from vlfast.errors import InputError
@@ -154,9 +154,12 @@ class ImageFeatures:
 def _find(paths: Sequence[Path], image_ids: Sequence[int], skip_missing: bool) -> list[_Entry]:
     """Overlapping files may repeat an image, as long as they agree on it."""
     wanted, held = set(image_ids), 0
+    by_name = max(wanted, default=0) >= NAMED_IMAGES
     found: dict[int, _Entry] = {}
     repeats: dict[int, list[_Entry]] = {}
     for reader in _open_readers(paths):
+        if by_name:  # otherwise a name without a number shows that the file is of another kind
+            reader.image_id = any_image_id
         for image_id, place in reader.scan():
             held += 1
             if image_id in wanted:

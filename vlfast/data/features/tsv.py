@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from vlfast.data.features.base import BOTTOM_UP, FIELDS, LXMERT, Reader
 from vlfast.data.features.encoded import CUT_SHORT
-from vlfast.data.files.documents import parse_image_id
 from vlfast.errors import InputError
 
 HEAD = 4096  # bytes that hold a line's first four fields
@@ -64,7 +63,7 @@ class BottomUpTsv(Reader[Line]):
                     if _text(fields[0]).lower() in (BOTTOM_UP[0], LXMERT[0]):
                         header = _header(head)
                     else:
-                        yield parse_image_id(_text(fields[0])), line
+                        yield self.image_id(_text(fields[0])), line
                 except InputError as error:
                     raise InputError(f"{self.where(line)}: {error} {LAYOUT}") from None
 

@@ -19,6 +19,7 @@ from vlfast.data.files import limits
 from vlfast.errors import InputError
 
 IMAGE_ID = re.compile(r"(?:.*[_/])?0*([0-9]{1,18})(?:\.0|\.jpe?g|\.png)?", re.IGNORECASE)
+PICTURE_SUFFIX = re.compile(r"\.(jpe?g|png|webp)\Z", re.IGNORECASE)
 NAMED_IMAGES = 10**18  # ids from here on are hashes, of images that have no number
 # tomllib's memory grows with the square of the number of a key's parts.
 DEEP_KEY = re.compile(
@@ -177,6 +178,29 @@ def parse_image_id(value: int | str) -> int:
             "that ends in one, such as COCO_train2014_000000000123."
         )
     return int(match[1])
+
+
+def named_image_id(name: bytes) -> int:
+    """For an image that has no number, from its name or its content."""
+    return NAMED_IMAGES + int.from_bytes(hashlib.blake2b(name, digest_size=8).digest()) // 4
+
+
+class _Named(int):
+    """An id that messages show as the name it came from."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def any_image_id(value: int | str) -> int:
+    """As `parse_image_id`. Any other name counts whole, without a picture's suffix."""
+    if IMAGE_ID.fullmatch(name := str(value).strip()):
+        return parse_image_id(name)
+    image_id = _Named(named_image_id(PICTURE_SUFFIX.sub("", name).encode(errors="surrogatepass")))
+    image_id.name = name
+    return image_id
 
 
 def listing(values: Sequence[object], limit: int = 20) -> str:

@@ -20,7 +20,8 @@ def plain_name(column: object) -> str:
 class Columns:
     """From NAME=THEIRS pairs, or a dict of them. A field that is not named keeps its own name.
 
-    THEIRS may lead into an object, as choices.text, or be several columns, as A,B,C,D.
+    THEIRS may lead into an object, as choices.text, or be several columns, as A,B,C,D. If it
+    is empty, no column holds the field.
     """
 
     def __init__(self, pairs: Sequence[str] | Mapping[str, str] = ()) -> None:
@@ -28,8 +29,10 @@ class Columns:
             pairs = [f"{field}={theirs}" for field, theirs in pairs.items()]
         self.named: dict[str, list[str]] = {}
         for pair in pairs:
-            field, _, theirs = (part.strip() for part in pair.partition("="))
+            field, sign, theirs = (part.strip() for part in pair.partition("="))
             names = [plain_name(n) for n in (theirs.split(",") if field in SPREAD else [theirs])]
+            if sign and not theirs and field not in REQUIRED:
+                names = []
             if field not in FIELDS or not all(names):
                 raise InputError(
                     f"--columns takes NAME=THEIRS, such as options=choices, but got {pair!r}. "
@@ -47,10 +50,11 @@ class Columns:
         name = plain_name(column)
         return any(name in (n, n.partition(".")[0]) for own in self._sources.values() for n in own)
 
-    def missing(self, record: Mapping[str, Any]) -> set[str]:
-        """The columns that were named, and that the record lacks."""
-        cells = self._cells(record)
-        return {n for names in self.named.values() for n in names if _find(cells, n) is ...}
+    def missing(self, record: Mapping[str, Any], labels: bool) -> set[str]:
+        """The columns that were named, and that the record lacks. Labels may not count."""
+        cells, unread = self._cells(record), () if labels else (*LABELS, "relevance")
+        names = (name for field, own in self.named.items() if field not in unread for name in own)
+        return {name for name in names if _find(cells, name) is ...}
 
     def take(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """The record's values by field, without those that it lacks."""
@@ -59,7 +63,7 @@ class Columns:
             found = [_find(cells, name) for name in names]
             if len(names) > 1:
                 values[field] = _filled(found)
-            elif found[0] is not ... and not is_empty(found[0]):
+            elif found and found[0] is not ... and not is_empty(found[0]):
                 values[field] = found[0]
         for field in REQUIRED:
             if field not in values:

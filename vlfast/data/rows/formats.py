@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from vlfast.extras import needs_extra
 Records = Iterator[tuple[str, Any]]
 
 DELIMITERS = ",;\t"  # spreadsheets use semicolons where the comma is the decimal mark
+SEPARATOR_HINT = re.compile(r"sep=.\n")  # a first line for Excel
+HEADER_CHARACTERS = 10_000  # that show the separator; csv refuses far longer cells
 PARQUET_BATCH = 1024
 
 
@@ -84,13 +87,19 @@ def _cells(path: Path) -> Iterator[tuple[str, list[str]]]:
     """Of each row that is not empty."""
     with opened(path) as file:
         lines = _decoded(path, io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"))  # type: ignore[type-var]
-        top = []
+        top = []  # up to the header
         for line in lines:
-            top.append(line)
-            if line.strip(DELIMITERS + " \n"):
+            top.append("\n" if SEPARATOR_HINT.fullmatch(line) else line)
+            if top[-1].strip(DELIMITERS + " \n"):
                 break
-        delimiter = max(DELIMITERS, key=lambda d: len(next(csv.reader(top[-1:], delimiter=d), [])))
-        reader = csv.reader(itertools.chain(top, lines), delimiter=delimiter, strict=True)
+        header = "".join(top[-1:])[:HEADER_CHARACTERS]
+        names = {d: next(csv.reader([header], delimiter=d)) for d in DELIMITERS}
+        delimiter = max(DELIMITERS, key=lambda d: len(names[d]))
+        # Only in a file that is typed that way are spaces after a separator not part of the cell.
+        spaced = all(name.startswith(" ") for name in names[delimiter][1:])
+        reader = csv.reader(
+            itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        )
         start = 1
         try:
             for cells in reader:

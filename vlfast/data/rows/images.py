@@ -2,7 +2,7 @@
 
 import re
 
-from vlfast.data.files.documents import parse_image_id
+from vlfast.data.files.documents import NAMED_IMAGES, any_image_id
 from vlfast.data.rows.row import Row
 from vlfast.errors import InputError
 
@@ -20,18 +20,14 @@ def image_name(row: Row) -> str:
 
 
 class FeatureIds:
-    """Gives each row's image id. Feature files know an image by the number that ends its name."""
+    """Gives each row's image id. In feature files, that is any number that ends its name."""
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}  # of those that are more than a number
 
     def __call__(self, row: Row) -> int:
-        name = image_name(row)
-        try:
-            image_id = parse_image_id(name)
-        except InputError as error:
-            raise InputError(f"{row.where}: {error}") from None
-        if start := NUMBER_AND_SUFFIX.sub("", name):
+        image_id = any_image_id(name := image_name(row))
+        if image_id < NAMED_IMAGES and (start := NUMBER_AND_SUFFIX.sub("", name)):
             first = self._names.setdefault(image_id, name)
             if NUMBER_AND_SUFFIX.sub("", first) != start:
                 raise InputError(

@@ -24,7 +24,7 @@ def read_rows(
     `columns` are as `Columns` takes them. Without `labels`, those and relevance are left out.
     """
     path, names = Path(path), Columns(columns)
-    _require_columns(path, names)
+    _require_columns(path, names, labels)
     return _rows(path, names, "label" if labels else None)
 
 
@@ -41,7 +41,7 @@ def _rows(path: Path, columns: Columns, labels: str | None) -> Iterator[Row]:
         yield row
 
 
-def _require_columns(path: Path, columns: Columns) -> None:
+def _require_columns(path: Path, columns: Columns, labels: bool) -> None:
     """A row may lack an optional field, so a mistyped name shows only in the file as a whole."""
     missing: set[str] | None = None
     first: list[str] = []
@@ -49,7 +49,7 @@ def _require_columns(path: Path, columns: Columns) -> None:
         if not isinstance(record, Mapping):
             return  # which reading it reports
         with suppress(InputError):  # likewise
-            lacks, first = columns.missing(record), first or list(record)
+            lacks, first = columns.missing(record, labels), first or list(record)
             missing = lacks if missing is None else missing & lacks
         if not missing:
             return

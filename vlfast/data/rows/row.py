@@ -108,7 +108,9 @@ def _name(name: str, value: Any) -> Any:
     """Text and whole numbers as Python's own. A column with gaps is saved as floats."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return _text(name, value) if isinstance(value, str) else value
-    if not isinstance(value, numbers.Integral) and not (abs(value) < 2**53 and value % 1 == 0):
+    if not isinstance(value, numbers.Integral) and not (
+        abs(float(value)) < 2**53 and value % 1 == 0
+    ):
         raise InputError(f"Its {name} {value} is no exact whole number. Save that column as text.")
     return int(float(value)) if not isinstance(value, numbers.Integral) else int(value)
 
