@@ -146,6 +146,22 @@ def picture_key(picture: "Picture") -> str:
     return f"{pixels.shape}{hashlib.sha256(pixels.data).hexdigest()}"
 
 
+def regions_key(given: object) -> list[Any] | None:
+    """Equal for equal values. It is None for lists, and far quicker than checking the values."""
+    if not isinstance(given, Regions | tuple | list):
+        return None
+    key: list[Any] = []
+    for value in vars(given).values() if isinstance(given, Regions) else given:
+        value = _floats(value) if isinstance(value, Tensor) else value
+        if isinstance(value, np.ndarray | np.generic):
+            key.append((value.dtype, value.shape, value.tobytes()))
+        elif isinstance(value, int | float | None):
+            key.append(value)
+        else:
+            return None
+    return key
+
+
 def _is_picture(given: object) -> TypeGuard["Picture"]:
     pillow = sys.modules.get("PIL.Image")  # whoever has one of its images has imported it
     return isinstance(given, Path) or (pillow is not None and isinstance(given, pillow.Image))

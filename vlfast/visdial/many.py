@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from vlfast.engine.loader import prefetch
 from vlfast.errors import InputError
 from vlfast.models.examples import Example, Image
 from vlfast.models.model import Model
-from vlfast.visdial.given_images import GivenImages, Recent, as_picture, picture_key
+from vlfast.visdial.given_images import GivenImages, Recent, as_picture, picture_key, regions_key
 from vlfast.visdial.questions import KnownTexts, Question, Ranked, build_rounds, ranking
 from vlfast.visdial.rounds import round_rules
 from vlfast.visdial.scoring import FIRST_ROWS, ScoringBatch
@@ -40,6 +39,7 @@ class _Slot:
     """The place of an image's rows, which rows with the same picture share."""
 
     image: Image | None = None
+    values: list[Any] | None = None  # of the regions that it was given as
 
 
 @dataclass
@@ -114,9 +114,11 @@ class Stream:
         if isinstance(given, Image):  # from feature files
             return _Slot(given)
         if (picture := as_picture(given)) is None:
+            if (values := regions_key(given)) and values == last.values:
+                return last
             image = self.images.read(given)
             assert image is not None
-            return last if _equal(image, last.image) else _Slot(_copy(image))
+            return _Slot(Image(image.features.copy(), image.boxes.copy()), values)
         if (slot := recent.get(key := picture_key(picture))) is None:
             slot = recent.put(key, _Slot())
             group.waiting.append((slot, picture if isinstance(picture, Path) else picture.copy()))
@@ -136,18 +138,6 @@ class Stream:
         context = min(context, inputs.context_length if inputs.shared else inputs.max_length)
         regions = len(image.boxes) if image else PAPER_REGIONS * self.images.needed
         return (context + regions) * (1 if inputs.shared else len(question.options)) + own
-
-
-def _equal(image: Image, other: Image | None) -> bool:
-    return (
-        other is not None
-        and np.array_equal(image.boxes, other.boxes)
-        and np.array_equal(image.features, other.features)
-    )
-
-
-def _copy(image: Image) -> Image:
-    return Image(image.features.copy(), image.boxes.copy())
 
 
 def _to_host(scores: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:

@@ -7,6 +7,7 @@ from typing import Any
 from vlfast.errors import InputError
 
 DEPTH = 64  # levels of JSON or TOML
+FLAT = frozenset({str, int, float})
 TOML_BYTES = 256 << 10
 ALLOWANCE = 128 << 20  # bytes that any file may unpack to, and that one image's array may take
 EXPANSION = 100  # further bytes for each stored one; real annotations unpack to at most 25
@@ -29,8 +30,10 @@ def require_shallow(value: Any, where: object) -> None:
     """Whatever prints, compares or saves a parsed value does so by recursion."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(DEPTH):
-        held = (one for box in level for one in (box.values() if isinstance(box, dict) else box))
-        if not (level := [one for one in held if isinstance(one, (dict, list))]):
+        held = (box.values() if isinstance(box, dict) else box for box in level)
+        # Nearly every box holds only texts or numbers, which this finds without a loop in Python.
+        mixed = (values for values in held if not FLAT.issuperset(map(type, values)))
+        if not (level := [one for box in mixed for one in box if isinstance(one, (dict, list))]):
             return
     raise too_deep(where)
 

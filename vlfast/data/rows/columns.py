@@ -60,11 +60,10 @@ class Columns:
         """The record's values by field, without those that it lacks."""
         cells, values = self._cells(record), {}
         for field, names in self._sources.items():
-            found = [_find(cells, name) for name in names]
             if len(names) > 1:
-                values[field] = _filled(found)
-            elif found and found[0] is not ... and not is_empty(found[0]):
-                values[field] = found[0]
+                values[field] = _filled([_find(cells, name) for name in names])
+            elif names and (found := _find(cells, names[0])) is not ... and not is_empty(found):
+                values[field] = found
         for field in REQUIRED:
             if field not in values:
                 raise InputError(
@@ -97,7 +96,7 @@ def is_empty(value: object) -> bool:
 def _find(cells: Mapping[str, Any], name: str) -> Any:
     """Ellipsis if there is no such column."""
     outer, _, inner = name.partition(".")
-    if name not in cells and isinstance(held := cells.get(outer), Mapping):
+    if inner and name not in cells and isinstance(held := cells.get(outer), Mapping):
         return _find({plain_name(key): value for key, value in held.items()}, inner)
     return cells.get(name, ...)
 

@@ -1,6 +1,7 @@
 """One question with its options, checked."""
 
 import ast
+import itertools
 import numbers
 import warnings
 from collections.abc import Mapping
@@ -66,7 +67,7 @@ class Row:
                 _options(given),
                 str(image).strip() if isinstance(image, str | int) else image,
                 _text("caption", values["caption"]) if "caption" in values else "",
-                [_turn(turn) for turn in as_list("history", values.get("history", []))],
+                _history(as_list("history", values.get("history", []))),
                 _label(values, given, labels) if labels else None,
                 _relevance(values.get("relevance", []), len(given)) if labels else None,
                 where,
@@ -132,11 +133,24 @@ def _text(name: str, value: Any) -> str:
         raise InputError(f"Its {name} is not valid Unicode. Save the file as UTF-8.") from None
 
 
+def _are_texts(values: list[Any]) -> bool:
+    """At once, since a row's many texts are nearly always sound."""
+    with suppress(UnicodeEncodeError):
+        return {*map(type, values)} == {str} and bool("".join(values).encode())
+    return False
+
+
 def _options(given: list[Any]) -> list[str]:
-    with suppress(UnicodeEncodeError):  # a hundred of them are nearly always sound
-        if {*map(type, given)} == {str} and "".join(given).encode():
-            return given
+    if _are_texts(given):
+        return given
     return [_text(f"option {place}", option) for place, option in enumerate(given)]
+
+
+def _history(turns: list[Any]) -> list[tuple[str, str]]:
+    paired = {*map(type, turns)} <= {list, tuple} and {*map(len, turns)} == {2}
+    if paired and _are_texts([*itertools.chain(*turns)]):
+        return [*map(tuple, turns)]
+    return [*map(_turn, turns)]
 
 
 def _turn(turn: Any) -> tuple[str, str]:
