@@ -1,18 +1,18 @@
 """Training from Python, with the settings of `python -m vlfast.train`."""
 
-import os
 import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from vlfast.arguments import recipe_with, run_path
+from vlfast.arguments import recipe_with, run_path, settled
 from vlfast.data.files.documents import read_json
+from vlfast.data.remote.address import Address
 from vlfast.engine import experiment
 from vlfast.engine.checkpoints import METRICS
 from vlfast.engine.launch import tune_allocator
@@ -51,7 +51,7 @@ def fit(
     if resolved.gpus:
         if dry_run:
             raise InputError("For a dry run on several GPUs, use the command with --dry-run.")
-        metrics = _on_ranks(recipe, resolved, settings.get("data"), path)
+        metrics = _on_ranks(recipe, replace(resolved, **settled(name, resolved)), path)
     else:
         tune_allocator()
         try:
@@ -66,9 +66,11 @@ def fit(
     )
 
 
-def _on_ranks(recipe: str, resolved: Training, data: object, path: Path) -> dict[str, float]:
+def _on_ranks(recipe: str, resolved: Training, path: Path) -> dict[str, float]:
     """Each rank is a process of its own, so the command starts them."""
-    values = plain(resolved) | ({"data": os.fspath(data)} if isinstance(data, str) else {})
+    values = plain(resolved)
+    if isinstance(resolved.data, Address):
+        values["data"] = resolved.data.secret_url
     with tempfile.NamedTemporaryFile(suffix=".toml") as file:  # which only this user can read
         tomli_w.dump(values, file)
         file.flush()

@@ -4,6 +4,8 @@ import json
 import re
 import time
 import tomllib
+from pathlib import Path
+from signal import SIGINT, raise_signal
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from vlfast import train
 from vlfast.arguments import parse_recipe
 from vlfast.engine import loop, outline
 from vlfast.engine.scoring import estimate_seconds, score_groups
+from vlfast.engine.updates import Updates
 from vlfast.errors import InputError
 
 
@@ -51,6 +54,26 @@ def test_fit_trains_as_the_command_does(settings, tmp_path, capsys):
         rf"Validations: {validations}, which choose best/ by",
     ):
         assert re.search(line, said), line
+
+
+def test_fit_starts_its_ranks(settings, capfd):
+    run = vlfast.fit("visdial_base", gpus=2, **settings)
+    assert "the first of 2 ranks" in capfd.readouterr().err
+    assert run.metrics == json.loads((run.path / "best/metrics.json").read_text())
+
+
+def test_an_interrupted_fit_saves_its_step_and_resumes(settings, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        apply = Updates.apply
+        patch.setattr(Updates, "apply", lambda *one: raise_signal(SIGINT) or apply(*one))
+        vlfast.fit("visdial_base", **settings)
+    assert json.loads(Path(settings["out"], "last/training.json").read_text())["step"] == 1
+    assert [one["step"] for one in read_log(vlfast.fit("visdial_base", **settings).path)] == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_the_progress_line_has_the_main_loss_and_the_rate(settings, monkeypatch, capsys):

@@ -44,7 +44,7 @@ def folder(tmp_path_factory, nltk_data):
             picture(number).save(folder / f"{number}.png")
             one = {"annot_id": f"val-{number}", "img_id": f"val-{number}", "objects": OBJECTS}
             one |= {"img_fn": f"{number}.png", "metadata_fn": "boxes.json", "question": QUESTION[1]}
-            one |= dict.fromkeys(["answer_choices", "rationale_choices"], [*CHOICES.values()])
+            one |= {f"{task}_choices": [*CHOICES.values()] for task in ("answer", "rationale")}
             print(json.dumps(one | {"answer_label": 2, "rationale_label": 0}), file=file)
     (folder / "boxes.json").write_text(json.dumps({"boxes": BOXES}))
     with pytest.MonkeyPatch.context() as patch:
