@@ -1,5 +1,7 @@
 """`Ranker.explain`, against the attention of the model written out plainly."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -16,12 +18,12 @@ DIALOG = "w1 w2", [("w3", "w4 w5")], "w6 w7"
 REGIONS = random_regions(np.random.default_rng(0))
 
 
-def plain_attention(monkeypatch, model, shared):
-    """Each layer's weights [queries, keys], for the option "w8 w9", by the number of keys."""
+def plain_attention(monkeypatch, model, shared, option_layers):
+    """Each layer's weights [queries, keys], for the option "w8 w9"."""
     ids = [TOKENIZER.cls]
     for text in "w1 w2", "w3", "w4 w5", "w6 w7", "w8 w9":
         ids += [*TOKENIZER.encode([text])[0].tolist(), TOKENIZER.sep]
-    seen, attend = {}, naive.attend
+    seen, attend = [], naive.attend
 
     def watched(queries, keys, heads, visible=None):
         # With one key's values at 1 and the rest at 0, attention returns that key's weights.
@@ -30,33 +32,35 @@ def plain_attention(monkeypatch, model, shared):
             marked = keys.clone()
             marked.chunk(3, 1)[2][:] = (torch.arange(len(keys)) == key)[:, None]
             columns.append(attend(queries, marked, heads, visible).mean(1))
-        seen.setdefault((len(queries), len(keys)), []).append(torch.stack(columns, 1))
+        seen.append(torch.stack(columns, 1))
         return attend(queries, keys, heads, visible)
 
     monkeypatch.setattr(naive, "attend", watched)
     rows, segments = region_rows(REGIONS), [1] * 4 + [0] * 2 + [1] * 3 + [0] * 3
     image = map(torch.from_numpy, (rows.features, rows.boxes))
-    naive.logits(model, ids[:12], segments, ids[12:], *image, shared)
+    naive.logits(model, ids[:12], segments, ids[12:], *image, shared, option_layers)
     return seen
 
 
-@pytest.mark.parametrize("attention", ["joint", "shared"])
+@pytest.mark.parametrize(("attention", "wide"), [("joint", None), ("shared", None), ("shared", 1)])
 @pytest.mark.parametrize("config", [TINY, TEXT_ONLY], ids=["two_stream", "text"])
-def test_weights_are_the_models_own(tmp_path, monkeypatch, config, attention):
-    ranker = tiny_ranker(tmp_path, config, attention=attention, deviation=0.5)
+def test_weights_are_the_models_own(tmp_path, monkeypatch, config, attention, wide):
+    config = replace(config, num_hidden_layers=3, t_biattention_id=(2,))
+    ranker = tiny_ranker(tmp_path, config, attention=attention, option_layers=wide, deviation=0.5)
     found = ranker.explain(*DIALOG, "w8 w9", REGIONS)
     assert found.score == pytest.approx(ranker.rank(*DIALOG, ["w8 w9"], REGIONS)[0].score)
-    seen = plain_attention(monkeypatch, ranker.model, attention == "shared")
+    seen = plain_attention(monkeypatch, ranker.model, attention == "shared", wide)
 
-    first, last = seen[15, 15]
-    tokens = first[12:].mean(0) + last[-1 if attention == "shared" else 0]
+    of_text = [weights for weights in seen if len(weights) > 12]
+    *lower, last = (weights[:, :12] for weights in of_text if weights.shape[1] > 12)
+    tokens = sum(one[12:].mean(0) for one in lower) + last[-1 if attention == "shared" else 0]
     words = tokens[[1, 2, 4, 6, 7, 9, 10]]
     assert [(word.text, word.utterance) for word in found.words] == [
         (f"w{number}", utterance) for number, utterance in enumerate([0, 0, 1, 2, 2, 3, 3], 1)
     ]
     assert [word.weight for word in found.words] == pytest.approx(words / words.sum(), abs=1e-5)
     if config.two_stream:
-        (weights,) = seen[15, 1 + len(REGIONS.boxes)]
+        (weights,) = (one for one in of_text if one.shape[1] == 1 + len(REGIONS.boxes))
         assert [found.whole_image, *found.regions] == pytest.approx(weights[12:].mean(0), abs=1e-5)
         np.testing.assert_allclose(found.boxes * 100, REGIONS.boxes, atol=1e-4)
     else:

@@ -17,15 +17,18 @@ from vlfast.visdial import Regions, many, questions
 from vlfast.visdial.questions import KnownTexts, Question
 from vlfast.vision.backbone import Backbone
 
+MODES = {mode: {"attention": mode} for mode in ("joint", "shared")}
+MODES["narrowed"] = MODES["shared"] | {"option_layers": 1}
+
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("attention", ["joint", "shared"])
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("config", [TINY, TEXT_ONLY], ids=["two_stream", "text"])
-def test_each_row_is_ranked_as_it_is_alone(tmp_path, monkeypatch, config, attention, device):
+def test_each_row_is_ranked_as_it_is_alone(tmp_path, monkeypatch, config, mode, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     monkeypatch.setattr(many, "FIRST_ROWS", 100)  # so that there are several groups
-    ranker, rows = tiny_ranker(tmp_path, config, device, attention=attention), [*random_rows(30)]
+    ranker, rows = tiny_ranker(tmp_path, config, device, **mode), [*random_rows(30)]
     for found, row in zip(ranker.rank_many(iter(rows)), rows, strict=True):
         assert_same_ranking(found, rank_alone(ranker, row))
     assert list(ranker.rank_many([])) == []
