@@ -123,6 +123,15 @@ def test_from_shards_to_ranks_and_export(family, tmp_path):
         assert not (tmp_path / "export").exists()
 
 
+def test_a_run_that_forgets_the_text_encoder_is_told_which(tmp_path):
+    for family in "bert", "roberta":
+        write_text_encoder(tmp_path / family, family)
+    tokenizer = sharding_tokenizer(str(tmp_path / "roberta"))
+    data = write_split(tmp_path, "train", tokenizer=tokenizer, features=False)
+    with pytest.raises(InputError, match=r"Or train with --text-encoder \S+roberta\.$"):
+        make_task(recipe("visdial_text_fast", data, None, text_encoder=str(tmp_path / "bert")))
+
+
 def test_ids_beyond_16_bits_reach_the_model(tmp_path):
     write_text_encoder(tmp_path / "encoder", "bert", vocab_size=70_000)
     words = ["[UNK]", *map(str, range(2**16)), "[CLS]", "[SEP]", "[MASK]", *WORDS]

@@ -100,6 +100,7 @@ CASES = {
     **{f"shard_{kind}": "commands.sharding" for kind in ("text", "tsv", "cc", "vqa", "vcr")},
     "tags": "commands.tags",
     "extraction": "models.extraction",
+    "extraction_backbone": "models.backbone",
     **{f"batches_{name}": "models.batches" for name in H100_TARGETS},
     **dict.fromkeys(VCR_TARGETS, "models.vcr"),
     "capped_train_dense_joint": "models.paths",

@@ -11,7 +11,8 @@ from vlfast.engine.settings import Runtime, Training, added, require_range
 @dataclass(frozen=True, kw_only=True)
 class EncoderRecipe(Training):
     text_encoder: str = DEFAULT_TEXT_ENCODER
-    """The BERT-architecture model to start from without --init; a released file's tokenizer."""
+    """The BERT, DistilBERT, RoBERTa or XLM-RoBERTa to start from without --init; a released
+    file's tokenizer."""
     model_config: Path | None = None
     """A BERT or ViLBERT JSON with the sizes of a released --init file, or of a new second
     stream."""

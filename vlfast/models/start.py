@@ -39,7 +39,10 @@ def start_for(split: Split, recipe: EncoderRecipe, images: bool | None, reset: b
         start = _with_streams(start, images, split, recipe)
     if reset:
         start = adapt(start, split)
-    require_match(start, split, "Or pass --adapt, which resets the layers that depend on it.")
+    remedy = "Or pass --adapt, which resets the layers that depend on it."
+    if not recipe.init and start.tokenizer.vocabulary_hash != split.manifest.vocabulary_hash:
+        remedy = f"Or train with --text-encoder {split.manifest.tokenizer}."
+    require_match(start, split, remedy)
     if start.feature_source != loaded.feature_source or KEY not in start.inputs:
         start = replace(start, inputs=start.inputs | {KEY: None})  # nobody chose one for these
     assumed = "config", "feature_source", "tokenizer"

@@ -100,7 +100,7 @@ class Backbone(Finder):
     def start(self, images: Sequence[Pixels]) -> Running:
         pixels = self._normalised(self._batch(images).float())
         mixed = torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32)
-        with mixed, sdpa_kernel(ATTENTION):
+        with self._lock, mixed, sdpa_kernel(ATTENTION):
             tokens = self._model(pixel_values=pixels, **self._options).last_hidden_state
         # Class and register tokens come first, and stand for no place in the picture.
         patches = self._last_norm(tokens[:, -(self._patches**2) :].float())

@@ -4,7 +4,6 @@ Nothing is padded, since padding reaches a convolution's output. Each image is s
 to one of a few shapes, which its own size decides, and a batch holds images of one shape.
 """
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,8 +53,7 @@ class Detector(Finder):
 
         super().__init__(device, GPU_BATCH, mean, std)
         streamline(self._model, device, dtype)
-        self._lock = threading.Lock()  # over the model and what its hook leaves in `_maps`
-        self._maps: list[Tensor] = []
+        self._maps: list[Tensor] = []  # what the hook leaves, under the lock
         backbone = next(
             module
             for module in self._model.modules()

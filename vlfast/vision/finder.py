@@ -1,5 +1,6 @@
 """What a detector and a backbone have in common: the steps from a picture to its regions."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -69,6 +70,7 @@ class Finder(ABC):
         self, device: torch.device, gpu_batch: int, mean: list[float], std: list[float]
     ) -> None:
         self.device = device
+        self._lock = threading.Lock()  # over the network, and torch's choice of attention
         # Short batches are filled up to this, so an image always meets the same kernels.
         self.batch_size = gpu_batch if device.type == "cuda" else 1
         means, stds = torch.tensor([mean, std], device=device).view(2, 3, 1, 1)

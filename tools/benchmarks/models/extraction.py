@@ -5,7 +5,7 @@ The detector has random weights, which take as long as trained ones and need no 
 
 import io
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from vlfast.data.features.stored import Members
 from vlfast.data.sources import BOXES
 from vlfast.vision.detector import Detector
 from vlfast.vision.extraction import extract
+from vlfast.vision.finder import Finder
 
 # Width and height. As in COCO, most are 4:3 or 3:2, and about a quarter are upright.
 SIZES = [
@@ -99,15 +100,25 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     folder = bench.scratch / name
     weights = write_detector(folder, bench.size.name == "tiny")
     ours, theirs = IMAGES[bench.size.name]
-    paths = write_jpegs(folder, ours)
     detector, loop = Detector(weights, bench.device, bench.dtype), Loop(weights, bench.device)
+    yield race(bench, name, detector, loop, write_jpegs(folder, ours), theirs)
 
+
+def race(
+    bench: Bench,
+    name: str,
+    finder: Finder,
+    loop: Callable[[Path], Members],
+    paths: list[Path],
+    theirs: int,
+) -> Row:
+    """Checks the finder against `loop`, which then takes the first `theirs` of the files."""
     # The first image is 4:3, which both sides resize to the same shape.
-    got, exact, rounded = next(extract(detector, paths[:1])), loop(paths[0]), None
+    got, exact, rounded = next(extract(finder, paths[:1])), loop(paths[0]), None
     if bench.dtype != torch.float32:
         with torch.autocast(bench.device.type, bench.dtype):
             rounded = loop(paths[0])
-    for member in "features", "boxes", "classes":
+    for member in sorted(exact.keys() - {"labels"}):
         mine, stock, *bf16 = (
             torch.tensor(m[member][1:]).float() for m in (got, exact, rounded) if m
         )
@@ -116,17 +127,17 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
 
     seconds = bench.race(
         {
-            "ours": lambda: deque(extract(detector, paths), 0),
+            "ours": lambda: deque(extract(finder, paths), 0),
             "peer": lambda: deque(map(loop, paths[:theirs]), 0),
         }
     )
-    yield Row(
+    return Row(
         name,
         bench.device.type,
         "images/s",
-        ours / seconds["ours"],
+        len(paths) / seconds["ours"],
         "transformers, one image at a time",
         theirs / seconds["peer"],
         target_ratio=3.0 if bench.on_gpu else None,
-        sizes={"images": ours, "peer_images": theirs, "batch": detector.batch_size},
+        sizes={"images": len(paths), "peer_images": theirs, "batch": finder.batch_size},
     )
