@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from support.data_files import write_json
 from support.helpers import TINY, TOKENIZER
 from support.pretrain_helpers import image_id, sentence, url, vqa_records
-from support.vision_helpers import picture, write_detector, write_images
+from support.text_encoders import write_text_encoder
+from support.vision_helpers import picture, write_backbone, write_detector, write_images
 from vlfast.models.released import export_config
 from vlfast.vcr.annotations import CHOICES, TASKS, read_questions
 from vlfast.vcr.cnn.demo import random_resnet
@@ -41,6 +42,8 @@ def write_hub(cache):
     }.items():
         model(config).save_pretrained(folder := snapshot(name))
         TOKENIZER.save(folder)
+    write_text_encoder(snapshot("FacebookAI/roberta-base"), "roberta")
+    write_backbone(snapshot("facebook/dinov2-small"))
     for depth in 50, 101:
         folder = snapshot(f"timm/resnet{depth}.tv_in1k")
         save_file(random_resnet(depth), folder / "model.safetensors")
