@@ -42,7 +42,8 @@ def bench(tool, tmp_path):
 def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
     rows = bench("--chart", tmp_path / "chart.svg")
     names = [row["name"] for row in rows]
-    for case in set(tool("benchmarks.cases").select([])) - {"tags"}:  # which needs NLTK's data
+    needy = {"tags", "text_cross_encoder"}  # of NLTK's data, and of an optional peer
+    for case in set(tool("benchmarks.cases").select([])) - needy:
         assert any(name.startswith(case) for name in names), case
     assert len(set(names)) == len(names)
     table = capsys.readouterr().out
@@ -54,6 +55,12 @@ def test_every_case_checks_and_times(bench, tool, tmp_path, capsys):
         assert (row["ratio"] > 1) == faster
         assert row["name"] in table
         assert (row["name"] in labels) == row["peer_measured"]
+
+
+def test_the_cross_encoder_is_checked_then_timed(bench):
+    pytest.importorskip("sentence_transformers")
+    rows = bench("--only", "text_cross_encoder")
+    assert [row["name"] for row in rows] == ["text_cross_encoder", "text_cross_encoder_shared"]
 
 
 def test_every_command_has_a_job(tool):

@@ -88,8 +88,10 @@ CASES = {
     "train_startup": "commands.startup",
     "ranker": "models.ranker",
     "evaluate": "commands.evaluate",
+    **dict.fromkeys(["predict", "predict_memory"], "commands.prediction"),
     "text_joint": "models.text",
     "text_shared": "models.text",
+    "text_cross_encoder": "models.cross_encoder",
     **{f"cpu_score_{kind}": "models.cpu_scoring" for kind in CPU_SCORED},
     **{f"cpu_train_{kind}": "models.cpu_training" for kind in CPU_TRAINED},
     "cpu_cores": "models.cpu_training",
@@ -108,7 +110,10 @@ CASES = {
     **{f"command_{name}": "commands.costs" for name in COMMANDS},
 }
 # --check-gpu leaves these out. Only the text cases can use a GPU, where they have no target.
-HOST_ONLY = ("command", "index", "reader", "tsv", "shard", "tags", "batches", "text", "cpu")
+HOST_ONLY = (
+    *("command", "index", "reader", "tsv", "shard", "tags", "batches", "text", "cpu"),
+    "predict_memory",
+)
 
 
 def select(prefixes: Sequence[str], check_gpu: bool = False) -> list[str]:

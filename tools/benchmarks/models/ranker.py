@@ -23,7 +23,7 @@ def _prepare(bench: Bench) -> tuple[Ranker, list[tuple[Any, ...]]]:
     checkpoint = world.checkpoint(bench.size.model, shared=True)
     ranker = Ranker.from_checkpoint(checkpoint, None, bench.device, bench.options.precision)
     count = min(bench.size.rounds["score_shared"], 5 * ROUNDS)
-    return ranker, [_question(world, bench.generated.annotations[0], at) for at in range(count)]
+    return ranker, [question_at(world, bench.generated.annotations[0], at) for at in range(count)]
 
 
 def workload(bench: Bench, name: str, shorter: int) -> Lap:
@@ -56,7 +56,7 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
     )
 
 
-def _question(world: World, annotations: Any, item: int) -> tuple[Any, ...]:
+def question_at(world: World, annotations: Any, item: int) -> tuple[Any, ...]:
     """The arguments of `rank` for a round."""
     data, (sample, number) = annotations["data"], divmod(item, ROUNDS)
     dialog = data["dialogs"][sample]
