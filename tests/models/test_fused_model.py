@@ -116,6 +116,13 @@ def test_a_gradient_is_reported_once_and_whole(fused):
     assert min(total.abs().max() for total in sums) > 1e-5  # so an early report would differ
 
 
+@pytest.mark.parametrize(("max_rows", "graphed"), [(45, False), (10_000, True)])
+def test_without_graphs_of_pieces_only_whole_rounds_are_captured(fused, max_rows, graphed):
+    with kernels("fused", without="piece_graphs"):
+        passes = fused("visdial_fast", max_rows=max_rows).batch(1).passes
+    assert {part.capturable for part in passes} == {graphed}
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_round_in_pieces_has_the_gradient_of_one_kept_whole(fused, mode):
     """With dropout, through the warm-up, captures and replays, and between whole rounds."""

@@ -26,6 +26,7 @@ from vlfast.models.provenance import require_match
 from vlfast.models.splitting import split_rounds
 from vlfast.models.start import TEXT_WEIGHTS, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
+from vlfast.ops.dispatch import use_kernel
 from vlfast.visdial import corruption
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
 from vlfast.visdial.evaluation import validation
@@ -104,6 +105,9 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         self._by_length = self._ragged and self.objective == "own"
         self._width = 0 if self._by_length else self.sampling.options  # 0 is the pass's own
         self.graphed = self._capturable() and not self._by_length
+        # A split round that ran eagerly would need its memory again beside the graphs' pool.
+        if self.graphed and self.sizes(np.arange(len(self.items))).max() > self.max_rows:
+            self.graphed = use_kernel("piece_graphs", torch.empty(0, device=self.model.device))
 
     def _rate(self, name: str) -> float:
         recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)
