@@ -1,6 +1,8 @@
 """The encoder: BERT's text stream and, optionally, ViLBERT's second stream beside it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -143,8 +145,10 @@ class Encoder(nn.Module):
         With its two output matrices at zero it only normalises, which leaves normalised rows as
         they are. So the gain and shift of the norm before it move to its own last norm.
         """
-        norms = [self.text_embedding.norm, *(layer.contract.norm for layer in self.text_layers)]
-        for connection, stop in zip(self.connections, self.config.t_biattention_id, strict=True):
+        layers = cast(Iterable[SelfLayer], self.text_layers)
+        connections = cast(Iterable[Connection], self.connections)
+        norms = [self.text_embedding.norm, *(layer.contract.norm for layer in layers)]
+        for connection, stop in zip(connections, self.config.t_biattention_id, strict=True):
             block, before = connection.text, norms[stop]
             block.attended.linear.weight.zero_()
             block.contract.linear.weight.zero_()

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from vlfast.engine.settings import added, require_range
+from vlfast.engine.settings import require_range
 from vlfast.models.settings import EncoderRecipe
 
 if TYPE_CHECKING:
@@ -92,8 +92,6 @@ class VqaRecipe(PretrainRecipe):
 
     head_lr: float = 1e-4
     """The answer head's peak rate."""
-    answer_prior: bool = added(False, earlier=False)
-    """Starts a new answer head at each answer's share of the training votes, not at one half."""
     select: Literal["accuracy"] = "accuracy"
     """The validation metric that chooses best/."""
 

@@ -50,12 +50,6 @@ class VqaTask(SentenceTask[VqaRecipe]):
         chosen = choose([(self.model, reader, 1)], self.max_rows, recipe.workers, recipe.val_items)
         return measure(reader, chosen)
 
-    def _initialise(self, model: Model, start: Checkpoint) -> None:
-        if self.recipe.answer_prior and "answer_head.decoder.bias" not in start.weights:
-            bias, votes = model.answer_head.decoder.bias, self.reader.table["votes"]
-            counts = np.bincount(votes[votes >= 0], minlength=len(bias))
-            bias.data.copy_(torch.from_numpy((counts + 1) / (votes.size + 2)).logit())
-
     def _rate(self, name: str) -> float:
         return self.recipe.head_lr if name.startswith("answer_head.") else self.recipe.lr
 

@@ -89,7 +89,6 @@ def visdial_fast() -> VisDialRecipe:
     return VisDialRecipe(
         images=True,
         attention="shared",
-        option_layers="25%",
         new_stream="closed",
         objective="softmax",
         token_mask_rate=0.10,
