@@ -63,7 +63,7 @@ class Trainer(Generic[B]):
                 if stop == 0 and not resumes:
                     self._save()
                 best = self._validate(scheduled=bool(start), saved=resumes or stop == 0)
-            # A run that died between a save and its validation owes that validation.
+            # A run may have died after saving this step and before validating it.
             elif self.step and (self.step % every == 0 or self.step >= stop):
                 best = validate()
             while self.step < stop:

@@ -1,4 +1,10 @@
-"""Images as the CNN reads them: resized to fit a canvas, with their boxes and masks."""
+"""Images as the CNN reads them: resized to fit a canvas, with their boxes and masks.
+
+Shards store the image and not the trunk's output, which would be ten times as large, would serve
+one depth, and could not follow R2C's batch statistics. The price is JPEG's loss: on six photos, a
+box's features had a cosine of at least 0.988 with those from the uncompressed pixels. The frozen
+features are computed before compression.
+"""
 
 import io
 from collections.abc import Sequence
