@@ -23,9 +23,11 @@ from support import doc_files
 from support.doc_pages import PAGES, ROOT, anchors, code, commands, links, spans
 from support.streaming_helpers import serve
 
-from vlfast import metrics, train
+from vlfast import fitting, metrics, train
 from vlfast.recipes import RECIPES
 from vlfast.vcr.settings import VcrRecipe
+from vlfast.visdial.annotations import read_dialogs
+from vlfast.visdial.dense import join_dense, read_dense
 
 # Every other command must run.
 NOT_RUN = {
@@ -35,7 +37,7 @@ NOT_RUN = {
     r"python -m nltk\.downloader .*": "needs NLTK's server",
     r"(scontrol|head) .*": "needs Slurm",
 }
-NOT_CODE = ("", "text")  # the languages of blocks that show output or a layout
+NOT_CODE = ("", "text", "json")  # the languages of blocks that show output or a layout
 
 SHARD_VISDIAL = """
 for split in train val test; do
@@ -44,8 +46,10 @@ for split in train val test; do
         --split $split --out data/visdial
 done
 """
-TRAIN_VISDIAL = """
+TRAIN_BASE = """
 python -m vlfast.train --recipe visdial_base --data data/visdial --out runs/base
+"""
+TRAIN_DENSE = """
 python -m vlfast.train --recipe visdial_dense --data data/visdial --init runs/base --out runs/dense
 """
 SHARD_TEXT = """
@@ -54,25 +58,24 @@ for split in train val; do for data in text dense; do
         --split $split --out $data
 done; done
 """
-ADAPT_BERT = """
-python -m vlfast.shard vcr --annotations train.jsonl --split train --out data/vcr_text
-python -m vlfast.train --recipe vcr_bert --data data/vcr_text --out runs/vcr_bert
-"""
 # What a page takes as done, on another page.
 BEFORE = {
-    "analysis": SHARD_VISDIAL + TRAIN_VISDIAL,
+    "analysis": SHARD_VISDIAL + TRAIN_BASE + TRAIN_DENSE,
+    "checkpoints": SHARD_VISDIAL + TRAIN_BASE,
+    "data": SHARD_VISDIAL,
     "distributed": SHARD_VISDIAL,
     "experiments": SHARD_VISDIAL,
-    "export": SHARD_VISDIAL + TRAIN_VISDIAL,
+    "formats": SHARD_VISDIAL,
+    "python": SHARD_VISDIAL + TRAIN_BASE,
     "results": SHARD_TEXT,
     "streaming": SHARD_VISDIAL,
     "training": SHARD_VISDIAL,
-    "vcr_data": ADAPT_BERT,
-    "visdial": SHARD_VISDIAL,
 }
+# A page that goes on with another's files and names runs as a part of that one.
+SEQUELS = {"tutorial": "prediction"}
 # The arrays that a page's Python takes as the reader's own.
 GIVEN = {
-    "visdial": {
+    "python": {
         "features": np.ones((3, 2048)),
         "boxes": np.array([[0, 0, 9, 9]] * 3),
         "scores": np.arange(24.0).reshape(2, 3, 4),
@@ -101,7 +104,9 @@ SMALL_DEMOS = {
     "vlfast.vcr.demo.IMAGES": {"train": 2, "val": 2, "test": 1},
     "vlfast.vcr.cnn.demo.IMAGES": {"train": 2, "val": 2, "test": 1},
 }
-COMMANDS = [f"vlfast.{name}" for name in ("evaluate", "export", "report", "shard", "train")]
+COMMANDS = [
+    f"vlfast.{name}" for name in ["evaluate", "export", "predict", "report", "shard", "train"]
+]
 
 
 class Reader:
@@ -157,6 +162,8 @@ def parse(module, flags):
         command.parse_recipe(flags)
     elif module == "vlfast.evaluate":
         tyro.cli(command.Evaluation, args=flags)
+    elif module == "vlfast.predict":
+        tyro.cli(command.Prediction, args=flags)
     elif module == "bench":
         command.parse_options(flags)
 
@@ -199,6 +206,7 @@ def small(downloads, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(downloads / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(train, "train", briefly)
+    monkeypatch.setattr(fitting, "train", briefly)
     monkeypatch.setattr("vlfast.vcr.prepare.from_images.CANVAS", (96, 48))
     for name, sizes in SMALL_DEMOS.items():
         for split, size in sizes.items():
@@ -210,9 +218,9 @@ def small(downloads, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.records.write", lambda *_: None)  # spares the real pages
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in SEQUELS.values()])
 def test_the_page_runs(page, small, tmp_path, monkeypatch, request):
-    blocks = list(code(PAGES[page]))
+    blocks = [block for name in (page, SEQUELS.get(page)) if name for block in code(PAGES[name])]
     if any(re.search("--object-vocab|--images vcr1images|find_new_tags", t) for _, t in blocks):
         request.getfixturevalue("nltk_data")
     with serve(tmp_path / "data") as server:
@@ -234,6 +242,15 @@ def test_the_page_runs(page, small, tmp_path, monkeypatch, request):
 def test_an_untested_or_wrong_command_fails(language, text, monkeypatch):
     with pytest.raises((pytest.fail.Exception, AssertionError, SystemExit, ModuleNotFoundError)):
         Reader(monkeypatch, "", {}).follow(language, text)
+
+
+def test_the_tutorials_samples_are_valid_inputs(tmp_path):
+    paths = tmp_path / "dialogs.json", tmp_path / "dense.json"
+    samples = [text for language, text in code(PAGES["tutorial"]) if language == "json"]
+    for path, text in zip(paths, samples, strict=True):
+        path.write_text(text)
+    relevance = join_dense(read_dialogs(paths[0]), read_dense(paths[1]))
+    assert relevance.values.shape == (1, 3)
 
 
 def test_the_programs_of_a_pipeline_are_told_apart():
@@ -265,7 +282,9 @@ def named(pattern, blocks=False):
 
 def test_named_flags_exist(monkeypatch, capsys):
     asked = [(module, []) for module in (*COMMANDS, *SMALL_TOOLS)]
-    asked += [("vlfast.shard", [name]) for name in ("visdial", "vcr", "cc", "vqa", "verify")]
+    asked += [
+        ("vlfast.shard", [name]) for name in ["visdial", "choices", "vcr", "cc", "vqa", "verify"]
+    ]
     asked += [("vlfast.train", ["--recipe", name]) for name in RECIPES]
     for module, flags in asked:
         assert call(module, [*flags, "--help"], monkeypatch) == 0
