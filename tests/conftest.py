@@ -1,3 +1,4 @@
+import csv
 import os
 import shutil
 import sys
@@ -36,8 +37,10 @@ def isolated():
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
         threads = torch.get_num_threads()
+    longest_cell = csv.field_size_limit()
     with patch.dict(os.environ), patch.object(sys, "path", list(sys.path)):
         yield
+    csv.field_size_limit(longest_cell)
     if torch and torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
 
