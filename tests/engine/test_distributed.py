@@ -334,7 +334,7 @@ def gpu_losses(settings):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("mode", ["stock", "fused"])
 @pytest.mark.parametrize("method", ["visdial", "vcr"])
-def test_one_rank_over_nccl_follows_a_plain_run(shards, vcr, tmp_path, method, mode):
+def test_one_cuda_rank_over_nccl_follows_a_plain_run(shards, vcr, tmp_path, method, mode):
     settings = vcr_helpers.recipe("tabvcr_answer", vcr, **EXACT)
     if method == "visdial":
         init = write_checkpoint(tmp_path / "init", sized(64), deviation=0.08)

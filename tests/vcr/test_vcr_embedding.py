@@ -74,7 +74,7 @@ def test_words_average_transformers_second_to_last_layer(tmp_path, layers, posit
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_gpu_rounds_no_worse_than_transformers_in_bf16(tmp_path):
+def test_cuda_rounds_no_worse_than_transformers_in_bf16(tmp_path):
     model, pairs = write_bert(tmp_path), random_pairs()
     exact = np.concatenate([side for pair in pairs for side in expected(model, pair, 128)])
     with torch.autocast("cpu", torch.bfloat16):
