@@ -86,6 +86,17 @@ class AnswerHead(nn.Module):
         hidden = self.hidden(pooled).relu()
         return self.decoder(functional.dropout(hidden, ANSWER_DROPOUT if dropout else 0.0))
 
+    @torch.no_grad()
+    def start_at(self, logits: Tensor) -> None:
+        """Makes these the bias, and gives both matrices the norms that keep their input's scale.
+
+        A matrix's norm is its gain, which Adam moves by only the rate in each step. The gains of a
+        random head are too small for a confident answer, and stay so for thousands of steps.
+        """
+        self.decoder.bias.copy_(logits)
+        self.hidden.gain.fill_((2 * self.hidden.out_features) ** 0.5)  # ReLU halves the variance
+        self.decoder.gain.fill_(self.decoder.out_features**0.5)
+
 
 class Model(MixedPrecision):
     """Call `load` before use: a new model's weights are uninitialised."""

@@ -10,6 +10,7 @@ from vlfast.engine.device import choose_device, compute_dtype
 from vlfast.engine.experiment import capturable
 from vlfast.engine.task import Group, Splits
 from vlfast.models.checkpoint import Checkpoint
+from vlfast.models.model import Model
 from vlfast.models.released import decays
 from vlfast.models.settings import EncoderRecipe
 from vlfast.models.splitting import row_budget
@@ -30,6 +31,7 @@ class EncoderTask(Generic[R]):
         self.recipe, self.fingerprint = recipe, splits.fingerprint
         device = choose_device(recipe.device)
         model = starting_model(start, recipe.seed, recipe.dropout)
+        self._initialise(model, start)
         before = {p.requires_grad_(trains(name)): name for name, p in model.named_parameters()}
         start.alter(model, recipe)
         self._groups = {}
@@ -51,6 +53,9 @@ class EncoderTask(Generic[R]):
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         self.description.save(weights, folder)
+
+    def _initialise(self, model: Model, start: Checkpoint) -> None:
+        """A method may give new weights, those that `start` lacks, other first values."""
 
     def _rate(self, name: str) -> float:
         """A parameter's peak rate."""

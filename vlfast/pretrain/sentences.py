@@ -16,7 +16,7 @@ from vlfast.models.packing import Chunk, Masking, pack
 from vlfast.models.provenance import require_match
 from vlfast.models.region_limit import RegionLimit, most_rows
 from vlfast.ops.dispatch import extension
-from vlfast.pretrain.settings import CC, LIMITS, TABLE, Limits
+from vlfast.pretrain.settings import CC, LIMITS, OBJECTIVE, TABLE, Limits
 
 
 class SentenceReader:
@@ -39,6 +39,7 @@ class SentenceReader:
         limit = RegionLimit(model, model.inputs.get(method, {}), LIMITS[method].max_regions)
         limit.check(most_rows(split), split.folder)
         self._regions = limit.rows
+        self.softmax = model.inputs.get(OBJECTIVE) == "softmax"  # how its answers' logits are read
         # As in ViLBERT, a long caption keeps its SEP and a long question loses it.
         self._words = self._length - (2 if method == CC else 1)
 

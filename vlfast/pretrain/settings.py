@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from vlfast.engine.settings import require_range
+from vlfast.engine.settings import added, require_range
 from vlfast.models.settings import EncoderRecipe
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 CC, VQA = "cc", "vqa"  # the methods, as manifests and checkpoints name them
 TABLE = "sentences"
+OBJECTIVE = "answer_objective"  # in a checkpoint's record; without it, the head is binary
 LEAST_CONSENSUS = 9  # on VQA v2's train and val, this leaves the usual 3,129 answers
 MASK_RATE = 0.15
 
@@ -92,6 +93,11 @@ class VqaRecipe(PretrainRecipe):
 
     head_lr: float = 1e-4
     """The answer head's peak rate."""
+    objective: Literal["binary", "softmax"] = added("binary", earlier="binary")
+    """binary fits each answer alone, as ViLBERT does. softmax makes the answers compete."""
+    new_head: Literal["random", "fitted"] = added("random", earlier="random")
+    """How a new answer head starts. random is ViLBERT's way. fitted starts at each answer's share
+    of the training votes, and has larger gains, so that it learns sooner."""
     select: Literal["accuracy"] = "accuracy"
     """The validation metric that chooses best/."""
 
@@ -104,9 +110,11 @@ class VqaRecipe(PretrainRecipe):
 
     def loss(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
         """One loss a question, summed over answers. Both arguments are [questions, answers]."""
-        from torch.nn.functional import binary_cross_entropy_with_logits
+        from torch.nn import functional
 
-        return binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+        if self.objective == "softmax":  # a question with no listed answer adds nothing
+            return -(functional.normalize(targets, p=1, dim=1) * logits.log_softmax(1)).sum(1)
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
     def at_demo_scale(self) -> Self:
         return replace(super().at_demo_scale(), lr=2e-4, head_lr=3e-3)

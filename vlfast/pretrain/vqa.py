@@ -21,7 +21,7 @@ from vlfast.models.packing import Masking
 from vlfast.models.start import with_heads
 from vlfast.pretrain.answers import CREDIT, TYPES
 from vlfast.pretrain.sentences import SentenceReader
-from vlfast.pretrain.settings import TABLE, VqaRecipe
+from vlfast.pretrain.settings import OBJECTIVE, TABLE, VqaRecipe
 from vlfast.pretrain.task import SentenceBatch, SentenceTask
 
 
@@ -50,6 +50,14 @@ class VqaTask(SentenceTask[VqaRecipe]):
         chosen = choose([(self.model, reader, 1)], self.max_rows, recipe.workers, recipe.val_items)
         return measure(reader, chosen)
 
+    def _initialise(self, model: Model, start: Checkpoint) -> None:
+        if self.recipe.new_head == "fitted" and "answer_head.decoder.bias" not in start.weights:
+            votes = self.reader.table["votes"]
+            counts = np.bincount(votes[votes >= 0], minlength=start.config.answers)
+            shares = torch.from_numpy((counts + 1) / (votes.size + 2))
+            softmax = self.recipe.objective == "softmax"
+            model.answer_head.start_at(shares.log() if softmax else shares.logit())
+
     def _rate(self, name: str) -> float:
         return self.recipe.head_lr if name.startswith("answer_head.") else self.recipe.lr
 
@@ -70,7 +78,7 @@ class VqaTask(SentenceTask[VqaRecipe]):
                     raise InputError(f"{error} Or pass --adapt, for a new head.") from None
                 start = with_heads(start, answers=0)
         answers = split.manifest.details["answers"]
-        return with_heads(start, len(answers)), {"answers": answers}
+        return with_heads(start, len(answers)), {"answers": answers, OBJECTIVE: recipe.objective}
 
 
 def soft_targets(votes: Tensor, like: Tensor) -> Tensor:
@@ -113,10 +121,10 @@ def choose(
         return [each.pack(items).inputs for _, each, _ in models]
 
     def score(batch: list[Inputs]) -> Tensor:
-        chances = [
-            weight * each(inputs).answers.double().sigmoid()
-            for (each, _, weight), inputs in zip(models, batch, strict=True)
-        ]
+        chances = []
+        for (each, own, weight), inputs in zip(models, batch, strict=True):
+            logits = each(inputs).answers.double()
+            chances.append(weight * (logits.softmax(1) if own.softmax else logits.sigmoid()))
         best = torch.stack(chances).sum(0).max(1)
         return torch.where(best.values.isnan(), best.values, best.indices)
 

@@ -1,8 +1,10 @@
 """ViLBERT's stages between BERT and VisDial."""
 
+from dataclasses import replace
+
 from vlfast.pretrain.settings import CC, LIMITS, VQA, CcRecipe, VqaRecipe
 
-__all__ = ["cc_pretrain", "vqa_pretrain"]
+__all__ = ["cc_pretrain", "vqa_fast", "vqa_pretrain"]
 
 
 def cc_pretrain() -> CcRecipe:
@@ -30,4 +32,20 @@ def vqa_pretrain() -> VqaRecipe:
         warmup="10%",
         adam="bert",
         clip_norm=1.0,
+    )
+
+
+def vqa_fast() -> VqaRecipe:
+    """VQA v2 straight from a text encoder: a closed stream, a fitted head, and a softmax."""
+    return replace(
+        vqa_pretrain(),
+        new_stream="closed",
+        new_head="fitted",
+        objective="softmax",
+        epochs=8,
+        lr=1e-4,
+        head_lr=1e-3,
+        schedule="linear",
+        adam="decoupled",
+        clip_norm=None,
     )
