@@ -90,6 +90,7 @@ def test_ranks_make_the_updates_of_one_process(
         visdial("visdial_base", token_mask_rate=0.01, region_mask_rate=0.02),  # on some ranks only
         visdial("visdial_fast", max_rows=60),
         visdial("visdial_dense"),
+        visdial("visdial_dense_fast", max_rows=400),
         vcr_helpers.recipe("tabvcr_answer", vcr, max_rows=200, **EXACT),
         vcr_helpers.recipe("r2c_rationale", vcr, resident="never", **EXACT),
         bert,

@@ -20,10 +20,12 @@ def mode(attention):
 
 @pytest.mark.parametrize(("name", "attention"), MODES)
 def test_a_split_batch_gives_the_unsplit_gradient(shards, tiny, name, attention):
-    results, shapes = [], set()
+    results, shapes, anchors = [], set(), []
     for max_rows in 10_000, 500, 100, 30:
         settings = recipe(name, shards, tiny, dropout=0.0, max_rows=max_rows, **mode(attention))
         trainer = updates(settings, torch.float64)
+        anchors.append(trainer.task._anchor)
+        trainer.task._anchor = anchors[0]  # scored in float32, where rounding follows the passes
         shapes.add(tuple(1 + len(part.pieces) for part in trainer.batch(1).passes))
         results.append(gradients(trainer))
     assert (1,) in shapes

@@ -133,6 +133,7 @@ OBJECTIVES = [
     ("visdial_base", {"options": None}),
     ("visdial_dense", {"attention": "shared"}),
     ("visdial_dense", {"dense_target": "normalised", "dense_score": "difference"}),
+    ("visdial_dense_fast", {"attention": "shared", "options": 5}),
 ]
 
 

@@ -7,6 +7,7 @@ from vlfast.visdial.settings import VisDialRecipe
 __all__ = [
     "visdial_base",
     "visdial_dense",
+    "visdial_dense_fast",
     "visdial_dense_nsp",
     "visdial_fast",
     "visdial_text",
@@ -103,3 +104,18 @@ def visdial_fast() -> VisDialRecipe:
 def visdial_text_fast() -> VisDialRecipe:
     """The fast recipe without images."""
     return replace(visdial_fast(), images=False, token_mask_rate=0.15, region_mask_rate=0.0)
+
+
+def visdial_dense_fast() -> VisDialRecipe:
+    """Dense finetuning of the ranking score itself, held near the starting model's."""
+    return replace(
+        visdial_dense(),
+        dense_target="normalised",
+        dense_score="difference",
+        anchor_weight=0.4,
+        epochs=4,
+        warmup="10%",
+        horizon=None,
+        min_lr=0.0,
+        validate_every=None,
+    )

@@ -91,6 +91,9 @@ class VisDialRecipe(EncoderRecipe):
     """softmax(r), as released, or r / sum(r), skipping rounds with no relevant option."""
     dense_score: Literal["z0", "difference"] = "z0"
     """What the dense loss reads: the class-0 logit, as released, or the ranking score z0 - z1."""
+    anchor_weight: float = added(0.0, earlier=0.0)
+    """Beside the dense objective, the weight of the divergence from the starting model's softmax
+    over the options. More keeps MRR, and less gains NDCG."""
     token_mask_rate: float = 0.0
     word_weight: float = 1.0
     """The weight of the masked-word loss. At 0, tokens are still masked."""
@@ -119,6 +122,7 @@ class VisDialRecipe(EncoderRecipe):
         super().__post_init__()
         require_range(self, 0, math.inf, "history_rounds", "image_lr", "inconsistency_weight")
         require_range(self, 0, math.inf, "nsp_weight", "word_weight", "region_weight")
+        require_range(self, 0, math.inf, "anchor_weight")
         require_range(self, 1, math.inf, "max_regions", "val_dialogs")
         require_range(self, 2, math.inf, "options")
         require_range(self, 8, math.inf, "max_length", "context_length")
@@ -132,6 +136,8 @@ class VisDialRecipe(EncoderRecipe):
             )
         if self.objective == "nsp" and not self.nsp_weight:
             raise InputError("--objective nsp needs an --nsp-weight above 0.")
+        if self.anchor_weight and self.objective != "dense":
+            raise InputError("--anchor-weight needs --objective dense.")
         if self.corrupt != "half" and not self.inconsistency:
             raise InputError("--corrupt needs --inconsistency random or jumbled.")
 

@@ -19,7 +19,7 @@ from vlfast.engine.experiment import overrides
 from vlfast.engine.task import Pass, Splits, summed_loss
 from vlfast.errors import InputError
 from vlfast.models.checkpoint import Checkpoint, load_checkpoint
-from vlfast.models.examples import Example, Piece, stack_options
+from vlfast.models.examples import Piece, stack_options
 from vlfast.models.losses import divergence, word_loss
 from vlfast.models.packing import SIZE_STEPS, Chunk, Masking, pack
 from vlfast.models.provenance import require_match
@@ -28,9 +28,10 @@ from vlfast.models.start import TEXT_WEIGHTS, start_for, with_heads, with_inputs
 from vlfast.models.task import EncoderTask
 from vlfast.ops.dispatch import use_kernel
 from vlfast.visdial import corruption
+from vlfast.visdial.anchor import Anchor
 from vlfast.visdial.corruption import CorruptedBatch, Corruption
 from vlfast.visdial.evaluation import validation
-from vlfast.visdial.losses import Rounds, nsp_loss
+from vlfast.visdial.losses import Rounds, dense_loss, nsp_loss
 from vlfast.visdial.results import SMALL_MEMBERS
 from vlfast.visdial.rounds import RoundReader, Sampling
 from vlfast.visdial.scoring import score_rounds
@@ -49,6 +50,7 @@ class RoundBatch:
     # [rounds, options]: each one's place among the logits, or -1 beyond a round's options. None if
     # all rounds of the run have as many.
     places: Tensor | None = None
+    anchor: Tensor | None = None  # [rounds, options]: the starting model's scores
 
 
 class VisDialTask(EncoderTask[VisDialRecipe]):
@@ -90,6 +92,7 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         self.objective: str = "own" if overrides(recipe, "loss") else recipe.objective
         besides = {
             "nsp": recipe.nsp_weight and recipe.objective != "nsp",
+            "anchor": recipe.anchor_weight,
             "words": recipe.token_mask_rate and recipe.word_weight,
             "regions": region_rate,
             corruption.LOSS: recipe.inconsistency,
@@ -100,6 +103,11 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             self.corruption = Corruption(recipe, self.reader, self.items, self.item_shards)
 
         super().__init__(recipe, splits, start, lambda n: _in_head(n) or not recipe.heads_only)
+        self._anchor = None
+        if recipe.anchor_weight and resume:
+            self._anchor = Anchor.load(resume, self.items)
+        elif recipe.anchor_weight:
+            self._anchor = Anchor.of(self.model, self._dtype, self.reader, self.items, recipe)
         self._ragged = bool(self.reader.option_counts[self.items].min() < self.sampling.options)
         # An experiment's loss gets rounds of one length at a time, in passes of too many shapes.
         self._by_length = self._ragged and self.objective == "own"
@@ -108,6 +116,11 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         # A split round that ran eagerly would need its memory again beside the graphs' pool.
         if self.graphed and self.sizes(np.arange(len(self.items))).max() > self.max_rows:
             self.graphed = use_kernel("piece_graphs", torch.empty(0, device=self.model.device))
+
+    def save(self, weights: dict[str, Tensor], folder: Path) -> None:
+        super().save(weights, folder)
+        if self._anchor:
+            self._anchor.save(folder)
 
     def _rate(self, name: str) -> float:
         recipe, in_bert = self.recipe, name.startswith(TEXT_WEIGHTS)
@@ -135,21 +148,18 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
 
     def _clean_passes(self, epoch: int, items: Indices) -> list[Pass[RoundBatch]]:
         examples = self.reader.read(items, self.sampling, epoch)
-        relevance = None
-        if self.recipe.objective == "dense":
-            relevance = self._relevance(items, examples)
-
         passes, end = [], 0
         for chunks in split_rounds(examples, self.inputs.shared, self.max_rows):
             start, end = end, end + len(chunks[0])
-            passes.append(self._pass(chunks, None if relevance is None else relevance[start:end]))
+            passes.append(self._pass(chunks, items[start:end]))
         return passes
 
-    def _relevance(self, items: Indices, examples: list[Example]) -> Tensor:
-        """[rounds, options] in the order in which those were drawn, and 0 beyond a round's."""
-        order, absent = stack_options([one.round.option_ids for one in examples], self._width)
-        relevance = np.take_along_axis(self.reader.relevance(items), order, 1)
-        return torch.from_numpy(relevance if absent is None else relevance * ~absent)
+    def _as_drawn(self, values: NDArray[np.float32], rounds: list[Piece]) -> Tensor:
+        """[rounds, options] from file order into that of the draw, and 0 beyond a round's."""
+        drawn = [piece.example.round.option_ids for piece in rounds]
+        order, absent = stack_options(drawn, self._width)
+        values = np.take_along_axis(values, order, 1)
+        return torch.from_numpy(values if absent is None else values * ~absent)
 
     def _places(self, rounds: list[Piece]) -> Tensor:
         ends = np.cumsum([0, *(len(piece.example.round.option_ids) for piece in rounds)])
@@ -157,7 +167,7 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         places, absent = stack_options(spans, self._width)
         return torch.from_numpy(places if absent is None else places - absent)
 
-    def _pass(self, pieces: list[list[Piece]], relevance: Tensor | None) -> Pass[RoundBatch]:
+    def _pass(self, pieces: list[list[Piece]], items: Indices) -> Pass[RoundBatch]:
         recipe, inputs, rounds = self.recipe, self.inputs, len(pieces[0])
         steps = SIZE_STEPS if len(pieces) == 1 else PIECE_SIZE_STEPS
         chunks = [
@@ -165,6 +175,12 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             for part in pieces
         ]
         counts = {self.objective: rounds}
+        relevance = anchor = None
+        if recipe.objective == "dense":
+            relevance = self._as_drawn(self.reader.relevance(items), pieces[0])
+        if self._anchor:
+            anchor = self._as_drawn(self._anchor.of_rounds(items), pieces[0])
+            counts["anchor"] = rounds
         if self.objective == "dense" and recipe.dense_target == "normalised":
             assert relevance is not None
             counts["dense"] = int(relevance.any(1).sum())
@@ -175,7 +191,8 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
         if "regions" in self._besides:
             counts["regions"] = sum(chunk.masked_regions for chunk in chunks)
         places = self._places(pieces[0]) if self._ragged else None
-        return Pass(RoundBatch(chunks[-1], relevance, places), counts, self.graphed, chunks[:-1])
+        batch = RoundBatch(chunks[-1], relevance, places, anchor)
+        return Pass(batch, counts, self.graphed, chunks[:-1])
 
     def losses(
         self, batch: RoundBatch | CorruptedBatch, earlier: Tensor | None = None
@@ -191,8 +208,11 @@ class VisDialTask(EncoderTask[VisDialRecipe]):
             logits = logits.index_select(0, places.clamp(min=0).flatten())
         logits = logits.view(-1, self.sampling.options if places is None else places.shape[1], 2)
         absent = None if places is None or self._by_length else places < 0
-        each = recipe.loss(Rounds(logits, batch.relevance, absent))
-        sums[self.objective] = summed_loss(recipe, each, len(logits), "round")
+        rounds = Rounds(logits, batch.relevance, absent)
+        sums[self.objective] = summed_loss(recipe, recipe.loss(rounds), len(logits), "round")
+        if batch.anchor is not None:
+            drift = dense_loss(rounds.scores, batch.anchor, normalised=False, absent=absent)
+            sums["anchor"] = recipe.anchor_weight * drift.sum()
         if "nsp" in self._besides:
             sums["nsp"] = recipe.nsp_weight * nsp_loss(logits, absent).sum()
         return sums
