@@ -26,8 +26,6 @@ def scores(task):
 @pytest.mark.parametrize("attention", ["joint", "shared"])
 def test_it_changes_no_score_and_can_be_dropped_again(shards, tmp_path, attention, connections):
     text, given = write_checkpoint(tmp_path / "text", TEXT), {"attention": attention}
-    if attention == "shared":
-        given["option_layers"] = 2
     expected = scores(make_task(recipe("visdial_text_fast", shards, text, **given)))
     assert expected.std(1).min() > 1e-4
     if connections:

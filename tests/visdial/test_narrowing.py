@@ -74,9 +74,8 @@ def test_init_converts_a_model_and_later_stages_follow_it(shards, tmp_path, caps
 
     wide = Ranker.from_checkpoint(old).rank(*QUESTION)
     assert stage("visdial_dense", old, "kept") == (None, wide)
-    assert stage("visdial_text_fast", old, "default") == (None, wide)
     assert "Converting" not in capsys.readouterr().err
-    layers, narrow = stage("visdial_text_fast", old, "fast", option_layers="25%")
+    layers, narrow = stage("visdial_text_fast", old, "fast")
     assert "from 4 to 2 option layers" in capsys.readouterr().err
     assert layers == 2 and narrow != wide
     assert stage("visdial_dense", tmp_path / "fast", "dense") == (2, narrow)
@@ -95,8 +94,8 @@ def test_a_damaged_record_is_refused(recorded, tmp_path):
 def test_splitting_changes_no_gradient_with_masked_words_and_regions(shards, tmp_path, max_rows):
     masks = {"token_mask_rate": 0.3, "region_mask_rate": 0.3, "dropout": 0.0}
     whole = recipe("visdial_fast", shards, write_checkpoint(tmp_path, DEEP), **masks)
-    whole = replace(whole, option_layers=2)
     trainers = [updates(one, torch.float64) for one in (whole, replace(whole, max_rows=max_rows))]
+    assert trainers[0].task.inputs.option_layers == 2
     assert len(trainers[1].batch(1).passes) > 1
     torch.testing.assert_close(*map(gradients, trainers))
 

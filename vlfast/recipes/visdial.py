@@ -86,10 +86,11 @@ def visdial_dense_nsp() -> VisDialRecipe:
 
 
 def visdial_fast() -> VisDialRecipe:
-    """Shared attention, and a softmax over all options."""
+    """Shared attention, narrowed options, and a softmax over all of them."""
     return VisDialRecipe(
         images=True,
         attention="shared",
+        option_layers="25%",
         new_stream="closed",
         objective="softmax",
         token_mask_rate=0.10,

@@ -244,7 +244,7 @@ def _start(recipe: VisDialRecipe, split: Split) -> Checkpoint:
     start = with_heads(start, inconsistency=recipe.inconsistency is not None)
     chosen = {name: value for name, value in vars(recipe).items() if value is not None}
     inputs = InputSettings.of(start.inputs | chosen)
-    if recipe.option_layers and not inputs.shared:
+    if isinstance(recipe.option_layers, int) and not inputs.shared:
         raise InputError("--option-layers needs --attention shared. Add that, or leave it out.")
     depth = start.config.num_hidden_layers
     layers = wide_layers(inputs.option_layers, depth) if inputs.shared else None

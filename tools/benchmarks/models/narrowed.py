@@ -17,11 +17,11 @@ from vlfast.engine.updates import Updates
 from vlfast.methods import make_task
 from vlfast.models.config import EncoderConfig
 from vlfast.ops.dispatch import kernels
+from vlfast.recipes import visdial_fast
 from vlfast.visdial.rounds import RoundReader
 from vlfast.visdial.settings import InputSettings, wide_layers
 
 GAIN = 1.9
-WIDE_SHARE = "25%"
 SHORTER = 2  # than the laps of the cases at full width, since each turn takes two
 
 
@@ -49,9 +49,9 @@ def run(bench: Bench, name: str) -> Iterator[Row]:
 
 
 def default_layers(config: EncoderConfig) -> int:
-    """WIDE_SHARE of them, or fewer in a model so shallow that this would not narrow it."""
+    """The fast recipes' own, or fewer in a model so shallow that they would not narrow it."""
     depth = config.num_hidden_layers
-    return wide_layers(WIDE_SHARE, depth) or depth - 1
+    return wide_layers(visdial_fast().option_layers, depth) or depth - 1
 
 
 def narrowed_reader(bench: Bench, config: EncoderConfig) -> RoundReader:

@@ -59,6 +59,7 @@ def on_shards(bench: Bench, recipe: VisDialRecipe, config: EncoderConfig) -> Vis
         val_split=split.folder.name,
         init=bench.world.checkpoint(config),
         images=None,
+        option_layers=None,  # at full width, as the stock peers are
         device=str(bench.device),
         precision=bench.options.precision,
         kernels=bench.options.kernels,
